@@ -1,0 +1,174 @@
+"""Adam and AdamW, with the moments of small leaves packed into flat arrays."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_mp import _adam_state, _checks, _quantize
+from optax_mp._adam_state import PACKED, AdamState, Moments
+from optax_mp._checks import Number
+from optax_mp._descent import descend, widened
+from optax_mp._layout import Layout, Packing
+from optax_mp._norms import safe_sqrt
+from optax_mp._packing import block_owners, pack, unpack, window
+from optax_mp._rounding import salt, straight_through
+from optax_mp._sharding import automatically, placed_like
+from optax_mp._trees import PyTree, as_updates, path_id, times, trainable
+
+_LARGEST_ROOT = 1e19  # its square is a finite float32
+
+
+class _Rates(NamedTuple):
+    b1: Any
+    b2: Any
+    one_minus_b1: Any  # taken in double precision where b1 is a Python float, as optax does
+    one_minus_b2: Any
+
+
+def _average(
+    first: jax.Array, second: jax.Array, grad: jax.Array, rates: _Rates
+) -> tuple[jax.Array, jax.Array]:
+    square = jnp.real(grad * jnp.conj(grad))
+    return (
+        times(grad, rates.one_minus_b1) + times(first, rates.b1),
+        times(square, rates.one_minus_b2) + times(second, rates.b2),
+    )
+
+
+@jax.jit
+def _advance(
+    stored: Moments, grad: jax.Array, rates: _Rates, key: jax.Array | None
+) -> tuple[Moments, jax.Array, jax.Array]:
+    """The new moments as they are stored, and as floats."""
+    if key is None:
+        grad = placed_like(grad.astype(stored.first.dtype), stored.first)
+        first, second = _average(stored.first, stored.second, grad, rates)
+        return Moments(first, second, None), first, second
+
+    def in_8_bits(stored: Moments, grad: jax.Array, rates: _Rates, key: jax.Array) -> Any:
+        # An infinite second moment would take the codes of its whole group with it.
+        grad = jnp.where(jnp.isinf(grad), grad, jnp.clip(grad, -_LARGEST_ROOT, _LARGEST_ROOT))
+        exact = _average(*stored.decoded(), grad, rates)
+        stored = Moments(*_quantize.encode_moments(*exact, key))
+        # Stepping by the codes, not by the exact moments, keeps those out of memory.
+        return stored, *map(straight_through, exact, stored.decoded())
+
+    like = (stored, stored.first, stored.first)
+    return automatically(in_8_bits, stored, grad.astype(jnp.float32), rates, key, like=like)
+
+
+@jax.jit
+def _direction(first: jax.Array, second: jax.Array, gains: jax.Array, eps: Number) -> jax.Array:
+    """`gains` holds the two bias corrections along its last axis."""
+    root = safe_sqrt(times(second, gains[..., 1])) + jnp.asarray(eps, second.dtype)
+    return times(first, gains[..., 0]) / jnp.where(root == 0, 1, root).astype(first.dtype)
+
+
+def _block_gains(places: Layout, gains: jax.Array) -> jax.Array:
+    """The bias corrections for each row of the packed arrays."""
+    indices = np.flatnonzero([slot.offset is not None for slot in places.values()])
+    owners = block_owners([places[path].size for path in places.packed], places.block)
+    return gains[indices[owners], None]
+
+
+def scale_by_adam(
+    b1: Number = 0.9,
+    b2: Number = 0.999,
+    eps: Number = 1e-8,
+    *,
+    moments: str = "float32",
+    pack_below: float | None = None,
+    alignment: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam's direction `m̂ / (sqrt(v̂) + eps)` (Kingma and Ba, 2015), for gradients of any dtype.
+
+    Args:
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        moments: "float32", or "int8" for about a quarter of the memory.
+        pack_below: Leaves with fewer elements share two flat arrays. The others keep arrays of
+            their own, which shard with their weights. None is 8192; `math.inf` packs all.
+        alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+
+    Example:
+        >>> tx = omp.scale_by_adam()
+        >>> grads = jnp.array([1e-4, -300], jnp.float16)
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3))
+        [ 1. -1.]
+    """
+    b1, b2 = _checks.decay_rate("b1", b1), _checks.decay_rate("b2", b2)
+    eps = _checks.non_negative("eps", _checks.full_precision("eps", eps))
+    packing = Packing.checked(moments, pack_below, alignment)
+
+    def init(params: PyTree) -> AdamState:
+        return _adam_state.fresh(params, packing.of(trainable(params)))
+
+    def update(
+        grads: PyTree, state: AdamState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, AdamState]:
+        _checks.state_type("scale_by_adam", state, AdamState)
+        leaves = trainable(grads)
+        weights = leaves if params is None else trainable(params)
+        _checks.gradients_fit(leaves, weights)
+        places = packing.of(weights)
+        stored, joined_at = _adam_state.read(state, places)
+        count, rates = optax.safe_increment(state.count), _Rates(b1, b2, 1 - b1, 1 - b2)
+        ages = (count - joined_at).astype(float)
+        gains = jnp.stack([1 / (1 - jnp.asarray(b, float) ** ages) for b in (b1, b2)], axis=-1)
+
+        def step(path: str, grad: jax.Array) -> list[jax.Array]:
+            key = None if stored[path].grid is None else salt(count, path_id(path))
+            stored[path], *floats = _advance(stored[path], grad, rates, key)
+            return floats
+
+        updates, flat_gains = {}, gains.reshape(-1)
+        for index, (path, slot) in enumerate(places.items()):
+            if slot.offset is None:
+                gain = window(flat_gains, 2 * index, (2,))
+                updates[path] = _direction(*step(path, leaves[path]), gain, eps)
+        if places.packed:
+            small = [leaves[path] for path in places.packed]
+            rows = pack(small, places.block, np.dtype(np.float32))
+            first, second = (x.reshape(rows.shape) for x in step(PACKED, rows.reshape(-1)))
+            direction = _direction(first, second, _block_gains(places, gains), eps)
+            updates.update(zip(places.packed, unpack(direction, small, places.block)))
+        state = _adam_state.write(state._replace(count=count), places, stored, joined_at)
+        return as_updates(grads, updates, params), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Number = 0.9,
+    b2: Number = 0.999,
+    eps: Number = 1e-8,
+    *,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    moments: str = "float32",
+    pack_below: float | None = None,
+    alignment: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    The update is `-learning_rate * (adam + weight_decay * weights)`, as in `optax.adamw`. The
+    arguments not listed here are those of `scale_by_adam`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        weight_decay: A number or a schedule.
+        mask: A tree of booleans like the parameters, or a function that returns one. Only the
+            leaves marked True decay.
+
+    Example:
+        >>> tx, weights = omp.adamw(0.1, weight_decay=0.5), jnp.array([2.0])
+        >>> print(tx.update(jnp.array([7.0]), tx.init(weights), weights)[0].round(3))
+        [-0.2]
+    """
+    adam = scale_by_adam(b1, b2, eps, moments=moments, pack_below=pack_below, alignment=alignment)
+    return widened("adamw", descend(adam, learning_rate, weight_decay, mask))

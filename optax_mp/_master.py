@@ -1,0 +1,201 @@
+"""Running an optimizer on float32 masters of 16-bit weights."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_mp import _checks, _rounding, _search
+from optax_mp import _master_formats as formats
+from optax_mp._backend import branch
+from optax_mp._sharding import placed_like
+from optax_mp._trees import (
+    Leaves,
+    PyTree,
+    as_updates,
+    mirror,
+    named,
+    path_id,
+    replace,
+    trainable,
+    wide_dtype,
+    wide_leaves,
+    widen,
+)
+
+
+class MasterState(NamedTuple):
+    """The state of `fp32_master`, and the part of `mixed_precision`'s that a skip freezes."""
+
+    masters: PyTree
+    inner_state: PyTree
+    rounding_count: jax.Array | None  # the steps taken, if weights are rounded stochastically
+
+
+def _like(new: Any, old: Any) -> Any:
+    """`new` with the type of `old`, so that a state is the same after every step."""
+    if not isinstance(old, jax.Array) or jnp.issubdtype(old.dtype, jax.dtypes.extended):
+        return new
+    same = isinstance(new, jax.Array) and new.dtype == old.dtype
+    return placed_like(new if same else jnp.asarray(new, old.dtype), old)
+
+
+@jax.jit
+def _move(
+    weight: jax.Array, kept: jax.Array | None, master: jax.Array, update: jax.Array, key: Any
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """What to keep beside a 16-bit weight, and the new weight unless that tells it."""
+    master = placed_like(master + update.astype(master.dtype), weight)
+    if kept is None:
+        return None, _rounding.stochastic(master, weight.dtype, _rounding.noise_like(master, key))
+    if kept.dtype == jnp.int16:
+        return _rounding.split(master)[::-1]
+    return master, None
+
+
+@jax.jit
+def _difference(weight: jax.Array, target: jax.Array, ran: Any) -> jax.Array:
+    """The float32 update that takes `weight` to `target`, rounded.
+
+    Adding -0.0 changes no weight, whereas adding 0.0 would turn a -0.0 into 0.0.
+    """
+    rounded = (
+        widen(target) if formats.is_narrow(target) else _rounding.nearest(target, weight.dtype)
+    )
+    return jnp.where(ran & jnp.isfinite(widen(weight)), -(widen(weight) - rounded), -0.0)
+
+
+class Masters(NamedTuple):
+    """`inner` on the masters of the parameters: what the two wrappers share."""
+
+    who: str
+    inner: optax.GradientTransformationExtraArgs
+    mode: str = "full"
+    seed: Any = 0
+
+    def _kept(self, weights: Leaves) -> dict[str, Any]:
+        dtypes = {path: formats.kept_dtype(path, x, self.mode) for path, x in weights.items()}
+        return {path: dtype for path, dtype in dtypes.items() if dtype is not None}
+
+    def init(self, params: PyTree) -> MasterState:
+        weights, wide = trainable(params), wide_leaves(params)
+        kept = {
+            path: jnp.zeros_like(weights[path], dtype)
+            if dtype == jnp.int16
+            else widen(weights[path])
+            for path, dtype in self._kept(weights).items()
+        }
+        inner_state = self.inner.init(mirror(params, wide))
+        if _search.find(inner_state, MasterState):
+            raise ValueError(
+                f"The optimizer inside {self.who} already keeps masters, and would see float32 "
+                "weights only. Use one wrapper: mixed_precision includes fp32_master."
+            )
+        count = jnp.zeros((), jnp.int32) if self.mode == "stochastic" else None
+        return MasterState(mirror(params, kept), inner_state, count)
+
+    def checked(self, grads: PyTree, state: MasterState, params: PyTree) -> Leaves:
+        """The trainable gradients, once it is clear that the three arguments belong together."""
+        _checks.state_type(self.who, state, MasterState)
+        weights, kept = trainable(_checks.required_params(self.who, params)), named(state.masters)
+        wanted = self._kept(weights)
+        for path in kept.keys() & weights.keys():
+            if not formats.is_narrow(weights[path]):
+                raise ValueError(
+                    f"The leaf {path!r} had 16 bits at init, but is now {weights[path].dtype}. "
+                    "Apply updates with optax.apply_updates, which keeps the dtype; "
+                    "eqx.apply_updates and a plain + do not."
+                )
+        if (state.rounding_count is None) == (self.mode == "stochastic") or any(
+            kept[path].dtype != dtype for path, dtype in wanted.items() if path in kept
+        ):
+            raise ValueError(
+                f"The state was not made with master={self.mode!r} and these dtypes. Move a run "
+                "from one mode to another with optax_mp.carry_over."
+            )
+        narrow = {path: weights[path] for path in wanted}
+        _checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, _checks.OTHER_TREE)
+        leaves = trainable(grads)
+        _checks.gradients_fit(leaves, weights)
+        return leaves
+
+    def update(
+        self,
+        inputs: Callable[[], tuple[Leaves, dict[str, Any]]],
+        state: MasterState,
+        params: PyTree,
+        run: jax.Array | None = None,
+    ) -> tuple[PyTree, MasterState]:
+        """One step, or none where `run` is false.
+
+        `inputs` gives the gradients and extra arguments for `inner`. It is called inside the
+        branch, where XLA fuses the unscaling into the optimizer.
+        """
+        weights, kept = trainable(params), named(state.masters)
+        full = {path for path, x in kept.items() if x.dtype == jnp.float32}
+
+        def step() -> tuple[MasterState, Leaves]:
+            grads, extra = inputs()
+            masters = {path: formats.read(x, kept.get(path)) for path, x in weights.items()}
+            updates, inner_state = self.inner.update(
+                mirror(params, grads), state.inner_state, mirror(params, masters), **extra
+            )
+            new_kept, moved, count = {}, {}, state.rounding_count
+            for path, update in trainable(updates).items():
+                weight = weights[path]
+                if not formats.is_narrow(weight):
+                    moved[path] = _like(update, weight)
+                    continue
+                key = None if count is None else _rounding.salt(self.seed, count, path_id(path))
+                new_kept[path], target = _move(weight, kept.get(path), masters[path], update, key)
+                if target is not None:
+                    moved[path] = target
+            new_kept = kept | new_kept
+            inner_state = jax.tree.map(_like, inner_state, state.inner_state)
+            count = None if count is None else count + 1
+            return MasterState(
+                replace(state.masters, new_kept), inner_state, count
+            ), still() | moved
+
+        def still() -> Leaves:
+            return {
+                path: x if formats.is_narrow(x) else -jnp.zeros_like(x, wide_dtype(x.dtype))
+                for path, x in weights.items()
+                if path not in full
+            }
+
+        # One cond around the whole step lets XLA update the state in place; `where` would not.
+        state, moved = step() if run is None else branch(run, step, lambda: (state, still()))
+        # Outside the cond, the differences fuse with apply_updates and never reach memory.
+        targets, ran = named(state.masters) | moved, True if run is None else run
+        updates = {
+            path: _difference(x, targets[path], ran) if formats.is_narrow(x) else moved[path]
+            for path, x in weights.items()
+        }
+        return as_updates(params, updates), state
+
+
+def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` on float32 masters of the 16-bit weights. It never skips a step.
+
+    The updates are float32 differences, with which `optax.apply_updates` lands on the rounded
+    masters. Make this the last link: a later one would change updates that the masters have
+    already taken.
+
+    Example:
+        >>> tx, weights = omp.fp32_master(optax.sgd(2**-10)), jnp.ones(1, jnp.bfloat16)
+        >>> updates, state = tx.update(weights, tx.init(weights), weights)
+        >>> print(optax.apply_updates(weights, updates), state.masters)
+        [1] [0.99902344]
+    """
+    masters = Masters("fp32_master", _checks.transformation("inner", inner))
+
+    def update(
+        grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, MasterState]:
+        leaves = {path: widen(x) for path, x in masters.checked(grads, state, params).items()}
+        return masters.update(lambda: (leaves, extra), state, params)
+
+    return optax.GradientTransformationExtraArgs(masters.init, update)

@@ -1,0 +1,63 @@
+"""The ways to keep a 16-bit weight's float32 value.
+
+What is kept beside the weight tells the format: a float32 master, an int16 remainder, or nothing.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_mp import _rounding
+from optax_mp._trees import widen
+
+MODES = ("full", "remainder", "stochastic")
+
+
+def is_narrow(weight: jax.Array) -> bool:
+    return weight.dtype.itemsize < 4
+
+
+def kept_dtype(path: str, weight: jax.Array, mode: str) -> np.dtype | None:
+    """The dtype of what `mode` keeps beside `weight`."""
+    if weight.dtype.itemsize < 2:
+        raise TypeError(
+            f"The leaf {path!r} is {weight.dtype}, and weights below 16 bits can't be trained. "
+            "Cast it with optax_mp.cast, or freeze it with optax.partition."
+        )
+    if not is_narrow(weight) or mode == "stochastic":
+        return None
+    return np.dtype(
+        np.int16 if mode == "remainder" and weight.dtype == jnp.bfloat16 else np.float32
+    )
+
+
+@jax.jit
+def read(weight: jax.Array, kept: jax.Array | None) -> jax.Array:
+    """The master. Where the stored weight is no longer its rounding, the stored weight wins."""
+    if kept is None:
+        return widen(weight)
+    if kept.dtype == jnp.int16:
+        return _rounding.join(weight, kept)
+    return jnp.where(_rounding.nearest(kept, weight.dtype) == widen(weight), kept, widen(weight))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def write(
+    master: jax.Array, dtype: np.dtype, kept: np.dtype | None
+) -> tuple[jax.Array, jax.Array | None]:
+    """The stored weight in `dtype`, and what is kept beside it."""
+    if kept == jnp.int16:
+        return _rounding.split(master)
+    weight = _rounding.nearest(master, dtype).astype(dtype)
+    return weight, None if kept is None else jnp.copy(master)
+
+
+def adopt(master: jax.Array, weight: jax.Array, kept: np.dtype) -> jax.Array:
+    """What to keep beside `weight` for `master`, which counts only where the weight rounds it."""
+    best = widen(weight)
+    # The formats break ties differently. One float32 step towards the weight settles a tie.
+    for candidate in (jnp.nextafter(master, best), master):
+        best = jnp.where(write(candidate, weight.dtype, kept)[0] == weight, candidate, best)
+    return write(best, weight.dtype, kept)[1]

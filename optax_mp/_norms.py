@@ -1,0 +1,168 @@
+"""L2 norms that are right over the whole range of the dtype, in one pass.
+
+The squares are summed at three scales at once, and the sum that neither overflowed nor
+underflowed is used (Blue, 1978, without the branches).
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_mp._backend import on_one_cpu, opaque
+from optax_mp._packing import block_owners, pack
+from optax_mp._trees import real_dtype, times, widen
+
+# Powers of two: the unit of the small sum, the unit of the large sum, and the least plain sum
+# that can have lost nothing of note to underflow.
+_EXPONENTS = {4: (-90, 80, -60), 8: (-700, 600, -600)}
+_TILE = (32, 256)
+_TILE_SIZE = _TILE[0] * _TILE[1]
+_SMALL_BLOCK = 64
+
+
+class Norm(NamedTuple):
+    """The norm `root * unit`. `root` is finite if the input is, even where the product isn't."""
+
+    root: jax.Array
+    unit: jax.Array
+
+    @property
+    def value(self) -> jax.Array:
+        return self.root * self.unit
+
+
+def _squares(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype)
+    small, large, _ = _EXPONENTS[dtype.itemsize]
+    # XLA would rewrite (x * c) * (x * c) as (x * x) * (c * c) if it knew c.
+    up, down = opaque(dtype.type(2.0**-small)), opaque(dtype.type(2.0**-large))
+    return [jnp.square(x * up), jnp.square(x), jnp.square(x * down)]
+
+
+def _sums(x: jax.Array, dtype: np.dtype, axes: Any = None, keepdims: bool = False) -> jax.Array:
+    return jnp.stack([s.sum(axes, keepdims=keepdims) for s in _squares(x, dtype)], axis=-1)
+
+
+def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`_sums` for XLA's CPU back end, which writes the input of a plain sum to memory first.
+
+    A reduce with several outputs fuses with its producer instead. Over a short axis that is not
+    the last, it is also vectorized and loses no accuracy.
+    """
+    flat, whole = x.reshape(-1), x.size - x.size % _TILE_SIZE
+    squares = _squares(flat[:whole].reshape(-1, *_TILE), dtype)
+    partial = lax.reduce(squares, [dtype.type(0)] * 3, lambda a, b: list(map(lax.add, a, b)), [1])
+    sums = jnp.stack([s.sum() for s in partial])
+    return sums + _sums(flat[whole:], dtype) if whole < x.size else sums
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _large_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return on_one_cpu(x, cpu=lambda x: _tiled_sums(x, dtype), default=lambda x: _sums(x, dtype))
+
+
+def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
+    """One reduction for all the leaves, instead of one each."""
+    reals = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves]
+    rows = _sums(pack(reals, _SMALL_BLOCK, dtype), dtype, axes=1)
+    owners = block_owners([x.size for x in leaves], _SMALL_BLOCK)
+    return jax.ops.segment_sum(rows, owners, len(leaves), indices_are_sorted=True)
+
+
+def _from_sums(sums: jax.Array) -> Norm:
+    small, large, least = (sums.dtype.type(2.0**e) for e in _EXPONENTS[sums.dtype.itemsize])
+    low, plain, high = sums[..., 0], sums[..., 1], sums[..., 2]
+    tiny, huge = plain < least, jnp.isinf(plain)
+    root = jnp.sqrt(jnp.where(tiny, low, jnp.where(huge, high, plain)))
+    return Norm(root, jnp.where(tiny, small, jnp.where(huge, large, 1)))
+
+
+def normalized(x: jax.Array, norm: Norm) -> jax.Array:
+    """`x` over its norm. Zero stays zero, with a finite derivative."""
+    zero = norm.root == 0
+    to_units = times(widen(x), jnp.where(zero, 1, 1 / norm.unit))
+    return times(lax.optimization_barrier(to_units), 1 / jnp.where(zero, 1, norm.root))
+
+
+def _root_tangent(x: jax.Array, dx: jax.Array, norm: Norm) -> jax.Array:
+    """The terms whose sum is the tangent of `norm.root`."""
+    return times(jnp.real(jnp.conj(normalized(x, norm)) * widen(dx)), 1 / norm.unit)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def axis_norms(x: jax.Array, axes: tuple[int, ...]) -> Norm:
+    """The norms over `axes`, which stay in the shape with length one."""
+    return _from_sums(_sums(x, real_dtype(x.dtype), axes, keepdims=True))
+
+
+@axis_norms.defjvp
+def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Norm, Norm]:
+    norm = axis_norms(*primals, axes)
+    root = _root_tangent(*primals, *tangents, norm).sum(axes, keepdims=True)
+    return norm, Norm(root, jnp.zeros_like(norm.unit))
+
+
+@jax.custom_jvp
+def _leaf_norms(leaves: list[jax.Array]) -> Norm:
+    dtype = max((real_dtype(x.dtype) for x in leaves), default=np.dtype(np.float32))
+    small = [i for i, x in enumerate(leaves) if x.size < _TILE_SIZE]
+    large = [i for i, x in enumerate(leaves) if x.size >= _TILE_SIZE]
+    sums = [_small_sums([leaves[i] for i in small], dtype)] if small else []
+    sums += [_large_sums(leaves[i], dtype)[None] for i in large]
+    if not sums:
+        return _from_sums(jnp.zeros((0, 3), dtype))
+    return _from_sums(jnp.concatenate(sums)[np.argsort(small + large)])
+
+
+@_leaf_norms.defjvp
+def _leaf_norms_jvp(primals: Any, tangents: Any) -> tuple[Norm, Norm]:
+    norms = _leaf_norms(*primals)
+    roots = [
+        _root_tangent(x, dx, Norm(root, unit)).sum()
+        for x, dx, root, unit in zip(*primals, *tangents, *norms)
+    ]
+    return norms, Norm(jnp.array(roots, norms.root.dtype), jnp.zeros_like(norms.unit))
+
+
+@jax.jit
+def leaf_norms(leaves: list[jax.Array]) -> Norm:
+    """Each leaf's norm, as vectors."""
+    return _leaf_norms(leaves)
+
+
+@jax.jit
+def total(norms: Norm) -> Norm:
+    """The global norm, from the norms of the leaves."""
+    unit = jnp.max(norms.unit, initial=2.0 ** _EXPONENTS[norms.unit.dtype.itemsize][0])
+    return Norm(axis_norms(norms.root * (norms.unit / unit), (0,)).value[0], unit)
+
+
+class Measured(NamedTuple):
+    """A global norm, with the very arrays that it is the norm of."""
+
+    leaves: list[jax.Array]
+    norm: Norm
+
+
+def global_norm(leaves: list[jax.Array], measured: Measured | None = None) -> Norm:
+    """One norm over all leaves. `measured` saves the pass if no link has touched them since."""
+    if measured is not None and list(map(id, leaves)) == list(map(id, measured.leaves)):
+        return measured.norm
+    return total(leaf_norms(leaves))
+
+
+@jax.custom_jvp
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """A square root whose derivative at zero is zero."""
+    return jnp.sqrt(x)
+
+
+@safe_sqrt.defjvp
+def _safe_sqrt_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    root = safe_sqrt(*primals)
+    return root, tangents[0] * jnp.where(root > 0, 0.5 / jnp.where(root > 0, root, 1), 0)

@@ -1,0 +1,55 @@
+"""Many small arrays as one flat array, and back."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+from optax_mp._backend import opaque
+from optax_mp._sharding import placed_like, replicated
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def offsets(sizes: Sequence[int], block: int) -> list[int]:
+    """Where each array starts, at a multiple of `block` elements, and then the total."""
+    return [0, *itertools.accumulate(round_up(size, block) for size in sizes)]
+
+
+def block_owners(sizes: Sequence[int], block: int) -> np.ndarray:
+    """For each block of the flat array, the index of the array that lies in it."""
+    return np.repeat(np.arange(len(sizes), dtype=np.int32), np.diff(offsets(sizes, block)) // block)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def pack(arrays: Sequence[jax.Array], block: int, dtype: np.dtype) -> jax.Array:
+    """The arrays in rows of `block` elements, each padded with zeros to whole rows."""
+
+    def padded(x: jax.Array) -> jax.Array:
+        x = lax.convert_element_type(lax.reshape(replicated(x), (x.size,)), dtype)
+        missing = -x.size % block
+        return lax.pad(x, np.zeros((), dtype), [(0, missing, 0)]) if missing else x
+
+    return lax.concatenate([padded(x) for x in arrays], 0).reshape(-1, block)
+
+
+def window(flat: jax.Array, start: int, shape: tuple[int, ...]) -> jax.Array:
+    """Elements of `flat` from `start` on, in `shape`.
+
+    A static slice would make each leaf's kernel unique: ten times the compile time.
+    """
+    size = int(np.prod(shape))
+    part = lax.dynamic_slice(flat, [opaque(np.int32(start))], [size], allow_negative_indices=False)
+    return lax.reshape(part, shape)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def unpack(rows: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.Array]:
+    """The inverse of `pack`, for arrays with the shapes and shardings of `like`."""
+    flat, starts = rows.reshape(-1), offsets([x.size for x in like], block)
+    return [placed_like(window(flat, start, x.shape), x) for start, x in zip(starts, like)]

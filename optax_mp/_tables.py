@@ -1,0 +1,64 @@
+"""How every report prints: as text in a terminal, and as HTML in a notebook."""
+
+import abc
+import html
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_MAX_ROWS = 40
+
+
+class Table(NamedTuple):
+    """Rows with the most telling first, or in the tree's order if none stands out."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    summary: str
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def _printable(cell: str) -> str:
+    return cell if cell.isprintable() else repr(cell)
+
+
+class Report(abc.ABC):
+    """A result that prints as a table."""
+
+    @abc.abstractmethod
+    def _table(self) -> Table: ...
+
+    def to_text(self, max_rows: int | None = _MAX_ROWS) -> str:
+        """The table as text, cut after `max_rows` rows. None gives all of them."""
+        table = self._table()
+        rows = [[_printable(cell) for cell in row] for row in table.rows[:max_rows]]
+        widths = [max(map(len, column)) for column in zip(table.header, *rows)]
+        lines = [table.title]
+        for first, *rest in (table.header, ["-" * width for width in widths], *rows):
+            lines.append("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+        if hidden := len(table.rows) - len(rows):
+            lines.append(f"... and {hidden:,} more rows: print(report.to_text(max_rows=None))")
+        return "\n".join([*lines, table.summary])
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        table = self._table()
+
+        def row(cells: Sequence[str], tag: str) -> str:
+            first, *rest = (html.escape(_printable(cell)) for cell in cells)
+            others = "".join(f"<{tag}>{cell}</{tag}>" for cell in rest)
+            # In <code>, a notebook does not typeset the $...$ in a path.
+            return f'<tr><{tag} style="text-align:left"><code>{first}</code></{tag}>{others}</tr>'
+
+        return (
+            f"<p><b>{html.escape(table.title)}</b></p>"
+            '<div style="max-height:30em;overflow:auto"><table>'
+            f"<thead>{row(table.header, 'th')}</thead>"
+            f"<tbody>{''.join(row(cells, 'td') for cells in table.rows)}</tbody>"
+            f"</table></div><p>{html.escape(table.summary)}</p>"
+        )
