@@ -3,6 +3,7 @@
 from optax_mp._accumulate import WindowState
 from optax_mp._adam import adamw, scale_by_adam
 from optax_mp._adam_state import AdamState
+from optax_mp._carry_over import carry_over
 from optax_mp._clipping import (
     ClipState,
     clip_adaptive,
@@ -10,6 +11,7 @@ from optax_mp._clipping import (
     clip_by_leaf_norm,
     clip_by_value,
 )
+from optax_mp._faults import TrainingStalled, check, last_overflow
 from optax_mp._layout import Layout, layout
 from optax_mp._loss_scale import (
     DynamicScaleState,
@@ -18,10 +20,16 @@ from optax_mp._loss_scale import (
     static_loss_scale,
 )
 from optax_mp._master import MasterState, fp32_master
+from optax_mp._matrices import newton_schulz
 from optax_mp._memory_report import MemoryReport, memory_report
 from optax_mp._mixed_precision import MixedPrecisionState, mixed_precision
+from optax_mp._muon import muon
+from optax_mp._muon_links import MuonState, orthogonalize, scale_by_muon
+from optax_mp._range_report import RangeReport, range_report
+from optax_mp._routes import Routes, muon_routes
 from optax_mp._scale_loss import scale_gradient, scale_loss
 from optax_mp._spikes import SpikeState, clip_spikes
+from optax_mp._state_shardings import state_shardings
 from optax_mp._stats import stats
 from optax_mp._weights import cast, master_params, with_master_params
 
@@ -33,11 +41,17 @@ __all__ = [
     "MasterState",
     "MemoryReport",
     "MixedPrecisionState",
+    "MuonState",
+    "RangeReport",
+    "Routes",
     "SpikeState",
     "StaticScaleState",
+    "TrainingStalled",
     "WindowState",
     "adamw",
+    "carry_over",
     "cast",
+    "check",
     "clip_adaptive",
     "clip_by_global_norm",
     "clip_by_leaf_norm",
@@ -45,13 +59,21 @@ __all__ = [
     "clip_spikes",
     "dynamic_loss_scale",
     "fp32_master",
+    "last_overflow",
     "layout",
     "master_params",
     "memory_report",
     "mixed_precision",
+    "muon",
+    "muon_routes",
+    "newton_schulz",
+    "orthogonalize",
+    "range_report",
     "scale_by_adam",
+    "scale_by_muon",
     "scale_gradient",
     "scale_loss",
+    "state_shardings",
     "static_loss_scale",
     "stats",
     "with_master_params",

@@ -1,5 +1,6 @@
 """Adam and AdamW, with the moments of small leaves packed into flat arrays."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,9 @@ from optax_mp import _adam_state, _checks, _quantize
 from optax_mp._adam_state import PACKED, AdamState, Moments
 from optax_mp._checks import Number
 from optax_mp._descent import descend, widened
-from optax_mp._layout import Layout, Packing
+from optax_mp._layout import Packing
 from optax_mp._norms import safe_sqrt
-from optax_mp._packing import block_owners, pack, unpack, window
+from optax_mp._packing import block_owners, pack, unpack, unstack
 from optax_mp._rounding import salt, straight_through
 from optax_mp._sharding import automatically, placed_like
 from optax_mp._trees import PyTree, as_updates, path_id, times, trainable
@@ -67,13 +68,6 @@ def _direction(first: jax.Array, second: jax.Array, gains: jax.Array, eps: Numbe
     return times(first, gains[..., 0]) / jnp.where(root == 0, 1, root).astype(first.dtype)
 
 
-def _block_gains(places: Layout, gains: jax.Array) -> jax.Array:
-    """The bias corrections for each row of the packed arrays."""
-    indices = np.flatnonzero([slot.offset is not None for slot in places.values()])
-    owners = block_owners([places[path].size for path in places.packed], places.block)
-    return gains[indices[owners], None]
-
-
 def scale_by_adam(
     b1: Number = 0.9,
     b2: Number = 0.999,
@@ -120,21 +114,22 @@ def scale_by_adam(
         ages = (count - joined_at).astype(float)
         gains = jnp.stack([1 / (1 - jnp.asarray(b, float) ** ages) for b in (b1, b2)], axis=-1)
 
-        def step(path: str, grad: jax.Array) -> list[jax.Array]:
+        def step(path: str, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
             key = None if stored[path].grid is None else salt(count, path_id(path))
-            stored[path], *floats = _advance(stored[path], grad, rates, key)
-            return floats
+            stored[path], first, second = _advance(stored[path], grad, rates, key)
+            return first, second
 
-        updates, flat_gains = {}, gains.reshape(-1)
-        for index, (path, slot) in enumerate(places.items()):
-            if slot.offset is None:
-                gain = window(flat_gains, 2 * index, (2,))
-                updates[path] = _direction(*step(path, leaves[path]), gain, eps)
+        is_own = np.array([slot.offset is None for slot in places.values()], bool)
+        updates = {
+            path: _direction(*step(path, leaves[path]), gain, eps)
+            for path, gain in zip(itertools.compress(places, is_own), unstack(gains[is_own]))
+        }
         if places.packed:
             small = [leaves[path] for path in places.packed]
             rows = pack(small, places.block, np.dtype(np.float32))
             first, second = (x.reshape(rows.shape) for x in step(PACKED, rows.reshape(-1)))
-            direction = _direction(first, second, _block_gains(places, gains), eps)
+            owners = block_owners([x.size for x in small], places.block)
+            direction = _direction(first, second, gains[~is_own][owners, None], eps)
             updates.update(zip(places.packed, unpack(direction, small, places.block)))
         state = _adam_state.write(state._replace(count=count), places, stored, joined_at)
         return as_updates(grads, updates, params), state

@@ -12,6 +12,7 @@ from optax_mp._layout import Layout
 from optax_mp._trees import (
     Leaves,
     PyTree,
+    entries,
     flatten,
     mirror,
     named,
@@ -19,6 +20,7 @@ from optax_mp._trees import (
     real_dtype,
     replace,
     trainable,
+    unboxed,
 )
 
 PACKED = "<packed>"  # stands for a path, where the flat arrays are treated like one more leaf
@@ -126,9 +128,10 @@ def read(state: AdamState, places: Layout) -> tuple[dict[str, Moments], jax.Arra
     arrays = state.by_layout[places.fingerprint]
     first, second = named(state.first_moments), named(state.second_moments)
     if places.packed:
-        first[PACKED], second[PACKED] = arrays.packed_first, arrays.packed_second
-    grids = arrays.grids or {}
-    return {p: Moments(first[p], second[p], grids.get(p)) for p in first}, arrays.joined_at
+        first[PACKED], second[PACKED] = unboxed(arrays.packed_first), unboxed(arrays.packed_second)
+    grids = {p: _quantize.Grid(*map(unboxed, grid)) for p, grid in entries(arrays.grids).items()}
+    stored = {path: Moments(first[path], second[path], grids.get(path)) for path in first}
+    return stored, unboxed(arrays.joined_at)
 
 
 def write(

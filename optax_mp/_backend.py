@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -21,12 +22,24 @@ def on_one_cpu(*args: Any, cpu: Callable[..., T], default: Callable[..., T]) -> 
     return by_platform(*args, cpu=cpu, default=default)
 
 
-def opaque(value: np.generic | np.ndarray) -> jax.Array:
-    """A constant that the compiler treats as an input.
-
-    It is not folded into its neighbours, and kernels that differ only in it compile once.
-    """
+def opaque(value: np.generic) -> jax.Array:
+    """A constant that XLA's algebraic simplifier can't see."""
     return lax.optimization_barrier(value)
+
+
+def fence(values: T, beside: jax.Array) -> T:
+    """`values`, which the CPU compiler must put in memory, and can't fuse into their readers.
+
+    It drops `optimization_barrier` before it fuses, but it can't see through a conditional that
+    is always taken. `beside` is any array that is known only at run time.
+    """
+
+    def hidden(values: T, x: jax.Array) -> T:
+        always = (x > 0) | ~(x > 1)
+        return lax.cond(always, lambda v: v, lambda v: jax.tree.map(jnp.zeros_like, v), values)
+
+    first = lax.stop_gradient(beside.reshape(-1)[0])
+    return on_one_cpu(values, first, cpu=hidden, default=lambda values, _: values)
 
 
 def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:

@@ -14,7 +14,7 @@ from jax import lax
 from optax_mp import _checks
 from optax_mp._checks import Number
 from optax_mp._norms import Measured, Norm, axis_norms, global_norm, leaf_norms
-from optax_mp._packing import window
+from optax_mp._packing import unstack
 from optax_mp._trees import Leaves, PyTree, as_updates, times, trainable, widen
 
 Rule = Callable[[Leaves, PyTree, Norm], tuple[Leaves, jax.Array]]
@@ -81,11 +81,8 @@ def limit_globally(grads: Leaves, norm: Norm, limit: Number) -> tuple[Leaves, ja
 
 def _limit_each(grads: Leaves, limits: Number) -> tuple[Leaves, jax.Array]:
     *factors, over = _factors(leaf_norms(list(grads.values())), limits)
-    clipped = {
-        path: _shrink(x, *(window(factor, index, ()) for factor in factors))
-        for index, (path, x) in enumerate(grads.items())
-    }
-    return clipped, over.any()
+    each = zip(grads.items(), *map(unstack, factors))
+    return {path: _shrink(x, first, second) for (path, x), first, second in each}, over.any()
 
 
 def _any(flags: list[jax.Array]) -> jax.Array:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_mp import _checks, _rounding, _search
@@ -20,7 +21,6 @@ from optax_mp._trees import (
     path_id,
     replace,
     trainable,
-    wide_dtype,
     wide_leaves,
     widen,
 )
@@ -43,16 +43,18 @@ def _like(new: Any, old: Any) -> Any:
 
 
 @jax.jit
-def _move(
-    weight: jax.Array, kept: jax.Array | None, master: jax.Array, update: jax.Array, key: Any
-) -> tuple[jax.Array | None, jax.Array | None]:
-    """What to keep beside a 16-bit weight, and the new weight unless that tells it."""
+def _move(weight: jax.Array, master: jax.Array, update: jax.Array, key: Any) -> jax.Array:
+    """The new master or, given a key, its stochastic rounding."""
     master = placed_like(master + update.astype(master.dtype), weight)
-    if kept is None:
-        return None, _rounding.stochastic(master, weight.dtype, _rounding.noise_like(master, key))
-    if kept.dtype == jnp.int16:
-        return _rounding.split(master)[::-1]
-    return master, None
+    if key is None:
+        return master
+    return _rounding.stochastic(master, weight.dtype, _rounding.noise_like(master, key))
+
+
+@jax.jit
+def _split(master: jax.Array, remainder: jax.Array, ran: Any) -> tuple[jax.Array, jax.Array]:
+    weight, new_remainder = _rounding.split(master)
+    return weight, jnp.where(ran, new_remainder, remainder)
 
 
 @jax.jit
@@ -134,46 +136,52 @@ class Masters(NamedTuple):
         branch, where XLA fuses the unscaling into the optimizer.
         """
         weights, kept = trainable(params), named(state.masters)
-        full = {path for path, x in kept.items() if x.dtype == jnp.float32}
+        full = {path: x for path, x in kept.items() if x.dtype == jnp.float32}
 
-        def step() -> tuple[MasterState, Leaves]:
+        def unmoved(path: str) -> jax.Array:
+            weight = weights[path]
+            if not formats.is_narrow(weight):
+                return -jnp.zeros_like(weight)
+            if path in full or path not in kept:
+                return full.get(path, weight)
+            return formats.read(weight, kept[path])
+
+        def skip() -> tuple[Leaves, PyTree]:
+            return {path: unmoved(path) for path in weights}, state.inner_state
+
+        def step() -> tuple[Leaves, PyTree]:
+            """Where each 16-bit leaf goes and each wider leaf's update, then the inner state."""
             grads, extra = inputs()
             masters = {path: formats.read(x, kept.get(path)) for path, x in weights.items()}
             updates, inner_state = self.inner.update(
                 mirror(params, grads), state.inner_state, mirror(params, masters), **extra
             )
-            new_kept, moved, count = {}, {}, state.rounding_count
-            for path, update in trainable(updates).items():
-                weight = weights[path]
-                if not formats.is_narrow(weight):
-                    moved[path] = _like(update, weight)
-                    continue
-                key = None if count is None else _rounding.salt(self.seed, count, path_id(path))
-                new_kept[path], target = _move(weight, kept.get(path), masters[path], update, key)
-                if target is not None:
-                    moved[path] = target
-            new_kept = kept | new_kept
-            inner_state = jax.tree.map(_like, inner_state, state.inner_state)
-            count = None if count is None else count + 1
-            return MasterState(
-                replace(state.masters, new_kept), inner_state, count
-            ), still() | moved
-
-        def still() -> Leaves:
-            return {
-                path: x if formats.is_narrow(x) else -jnp.zeros_like(x, wide_dtype(x.dtype))
-                for path, x in weights.items()
-                if path not in full
-            }
+            updates, moved = trainable(updates), {}
+            for path, weight in weights.items():
+                if path not in updates:
+                    moved[path] = unmoved(path)
+                elif not formats.is_narrow(weight):
+                    moved[path] = _like(updates[path], weight)
+                else:
+                    key = None if path in kept else _rounding.salt(self.seed, count, path_id(path))
+                    moved[path] = _move(weight, masters[path], updates[path], key)
+            return moved, jax.tree.map(_like, inner_state, state.inner_state)
 
         # One cond around the whole step lets XLA update the state in place; `where` would not.
-        state, moved = step() if run is None else branch(run, step, lambda: (state, still()))
+        count: Any = state.rounding_count
+        moved, inner_state = step() if run is None else branch(run, step, skip)
         # Outside the cond, the differences fuse with apply_updates and never reach memory.
-        targets, ran = named(state.masters) | moved, True if run is None else run
-        updates = {
-            path: _difference(x, targets[path], ran) if formats.is_narrow(x) else moved[path]
-            for path, x in weights.items()
-        }
+        updates, ran = dict(moved), np.bool_(True) if run is None else run
+        for path, weight in weights.items():
+            target = moved[path]
+            if path in full:
+                kept[path] = target
+            elif path in kept:
+                target, kept[path] = _split(target, kept[path], ran)
+            if formats.is_narrow(weight):
+                updates[path] = _difference(weight, target, ran)
+        count = None if count is None else count + ran.astype(jnp.int32)
+        state = MasterState(replace(state.masters, kept), inner_state, count)
         return as_updates(params, updates), state
 
 

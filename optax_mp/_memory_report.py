@@ -9,7 +9,7 @@ from optax_mp import _checks, _search
 from optax_mp._adam_state import AdamState
 from optax_mp._master import MasterState
 from optax_mp._tables import Report, Table
-from optax_mp._trees import PyTree, trainable
+from optax_mp._trees import PyTree, entries, trainable
 
 _MOMENT_FIELDS = ("mu", "nu", "trace", "momenta", "momentum_scales", "unit_moments")
 
@@ -47,8 +47,8 @@ def _bytes(tree: PyTree) -> int:
 def _moments(link: tuple) -> PyTree:
     if not isinstance(link, AdamState):
         return [getattr(link, field, None) for field in _MOMENT_FIELDS]
-    layouts = link.by_layout.values() if isinstance(link.by_layout, dict) else ()
-    return link.first_moments, link.second_moments, [x._replace(joined_at=None) for x in layouts]
+    packed = [x._replace(joined_at=None) for x in entries(link.by_layout).values()]
+    return link.first_moments, link.second_moments, packed
 
 
 def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryReport:

@@ -20,8 +20,9 @@ from optax_mp._trees import real_dtype, times, widen
 # Powers of two: the unit of the small sum, the unit of the large sum, and the least plain sum
 # that can have lost nothing of note to underflow.
 _EXPONENTS = {4: (-90, 80, -60), 8: (-700, 600, -600)}
-_TILE = (32, 256)
+_TILE = (16, 64)  # LLVM unrolls a reduction of 16, but not of 32, which takes three times as long
 _TILE_SIZE = _TILE[0] * _TILE[1]
+_SMALL = 8192
 _SMALL_BLOCK = 64
 
 
@@ -48,16 +49,19 @@ def _sums(x: jax.Array, dtype: np.dtype, axes: Any = None, keepdims: bool = Fals
     return jnp.stack([s.sum(axes, keepdims=keepdims) for s in _squares(x, dtype)], axis=-1)
 
 
-def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`_sums` for XLA's CPU back end, which writes the input of a plain sum to memory first.
+def _tile_sums(tiles: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    """The sums over axis 1 of 3, for XLA's CPU back end, which writes a plain sum's input out.
 
     A reduce with several outputs fuses with its producer instead. Over a short axis that is not
     the last, it is also vectorized and loses no accuracy.
     """
+    zeros = [dtype.type(0)] * 3
+    return lax.reduce(_squares(tiles, dtype), zeros, lambda a, b: list(map(lax.add, a, b)), [1])
+
+
+def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
     flat, whole = x.reshape(-1), x.size - x.size % _TILE_SIZE
-    squares = _squares(flat[:whole].reshape(-1, *_TILE), dtype)
-    partial = lax.reduce(squares, [dtype.type(0)] * 3, lambda a, b: list(map(lax.add, a, b)), [1])
-    sums = jnp.stack([s.sum() for s in partial])
+    sums = jnp.stack([s.sum() for s in _tile_sums(flat[:whole].reshape(-1, *_TILE), dtype)])
     return sums + _sums(flat[whole:], dtype) if whole < x.size else sums
 
 
@@ -69,7 +73,8 @@ def _large_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
 def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
     """One reduction for all the leaves, instead of one each."""
     reals = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves]
-    rows = _sums(pack(reals, _SMALL_BLOCK, dtype), dtype, axes=1)
+    tiles = pack(reals, _SMALL_BLOCK, dtype).reshape(-1, _TILE[0], _SMALL_BLOCK // _TILE[0])
+    rows = jnp.stack([s.sum(1) for s in _tile_sums(tiles, dtype)], axis=-1)
     owners = block_owners([x.size for x in leaves], _SMALL_BLOCK)
     return jax.ops.segment_sum(rows, owners, len(leaves), indices_are_sorted=True)
 
@@ -110,8 +115,8 @@ def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple
 @jax.custom_jvp
 def _leaf_norms(leaves: list[jax.Array]) -> Norm:
     dtype = max((real_dtype(x.dtype) for x in leaves), default=np.dtype(np.float32))
-    small = [i for i, x in enumerate(leaves) if x.size < _TILE_SIZE]
-    large = [i for i, x in enumerate(leaves) if x.size >= _TILE_SIZE]
+    small = [i for i, x in enumerate(leaves) if x.size < _SMALL]
+    large = [i for i, x in enumerate(leaves) if x.size >= _SMALL]
     sums = [_small_sums([leaves[i] for i in small], dtype)] if small else []
     sums += [_large_sums(leaves[i], dtype)[None] for i in large]
     if not sums:

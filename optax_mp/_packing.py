@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from optax_mp._backend import opaque
+from optax_mp._backend import fence
 from optax_mp._sharding import placed_like, replicated
 
 
@@ -38,18 +38,28 @@ def pack(arrays: Sequence[jax.Array], block: int, dtype: np.dtype) -> jax.Array:
     return lax.concatenate([padded(x) for x in arrays], 0).reshape(-1, block)
 
 
-def window(flat: jax.Array, start: int, shape: tuple[int, ...]) -> jax.Array:
-    """Elements of `flat` from `start` on, in `shape`.
-
-    A static slice would make each leaf's kernel unique: ten times the compile time.
-    """
-    size = int(np.prod(shape))
-    part = lax.dynamic_slice(flat, [opaque(np.int32(start))], [size], allow_negative_indices=False)
-    return lax.reshape(part, shape)
+def _hidden(indices: Sequence[int], beside: jax.Array) -> list[np.int32]:
+    # Identical kernels compile once, but a constant index would make each leaf's kernel unique.
+    return fence([np.int32(index) for index in indices], beside)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def unpack(rows: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.Array]:
     """The inverse of `pack`, for arrays with the shapes and shardings of `like`."""
-    flat, starts = rows.reshape(-1), offsets([x.size for x in like], block)
-    return [placed_like(window(flat, start, x.shape), x) for start, x in zip(starts, like)]
+    flat = rows.reshape(-1)
+    starts = _hidden(offsets([x.size for x in like], block)[:-1], flat)
+    parts = (
+        lax.dynamic_slice(flat, [start], [x.size], allow_negative_indices=False)
+        for start, x in zip(starts, like)
+    )
+    return [placed_like(lax.reshape(part, x.shape), x) for part, x in zip(parts, like)]
+
+
+@jax.jit
+def unstack(array: jax.Array) -> list[jax.Array]:
+    """The rows of `array`, for kernels that are alike but for their row."""
+    rows = _hidden(range(len(array)), array) if len(array) else []
+    return [
+        lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
+        for row in rows
+    ]

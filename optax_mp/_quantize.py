@@ -16,14 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_mp._backend import fence
 from optax_mp._packing import round_up
-from optax_mp._rounding import from_bits, noise_like, to_bits
+from optax_mp._rounding import dither_like, from_bits, mix, to_bits
 from optax_mp._sharding import zeros_beside
 
 GROUP = 64
 _BINADE = 1 << 23  # a factor of two, in the bits of a float32
 _SPAN = 48 * _BINADE  # a second moment further below its group's greatest is raised to there
 _LEVELS = 254
+_WIDEST_STEP = _BINADE // 5  # a little more than _SPAN / _LEVELS
+_CEILING = 0x7F7E0000  # leaves room below inf to round up
 
 
 class Grid(NamedTuple):
@@ -67,82 +70,91 @@ def ungrouped(groups: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return groups.reshape(*groups.shape[:-2], -1)[..., : _rows(shape)[-1]].reshape(shape)
 
 
-def _extremes(least_of: jax.Array, greatest_of: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each group's least and greatest, of the bits of floats that are not negative.
+def _greatest(*values: jax.Array) -> list[jax.Array]:
+    """Each group's greatest in each of several int32 arrays, in one pass.
 
     XLA's CPU back end fuses a reduce with its producer only if it has several outputs, and
     vectorizes it only on integers.
     """
+    lowest = [np.int32(-(2**31))] * len(values)
     return lax.reduce(
-        (least_of, greatest_of),
-        (np.int32(2**31 - 1), np.int32(0)),
-        lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])),
-        [least_of.ndim - 1],
+        list(values), lowest, lambda a, b: list(map(lax.max, a, b)), [values[0].ndim - 1]
     )
 
 
-def _round(x: jax.Array, key: jax.Array) -> jax.Array:
-    return jnp.floor(x + (noise_like(x, key) >> 16).astype(jnp.int32).astype(x.dtype) * 2.0**-16)
+def _magnitude(x: jax.Array) -> jax.Array:
+    """Bits that sort as the absolute values do, with NaN last."""
+    return to_bits(x) & 0x7FFFFFFF
 
 
-def encode_signed(groups: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _round(x: jax.Array, least: int, greatest: int, key: jax.Array) -> jax.Array:
+    """Stochastic rounding to an integer, which is left in the low bits of the result."""
+    dither = ((dither_like(x, key) >> 16).astype(jnp.int32) - 2**15).astype(x.dtype) + 0.5
+    return to_bits(jnp.clip(x + dither * 2.0**-16, least, greatest) + 1.5 * 2.0**23)
+
+
+def _signed_codes(
+    groups: jax.Array, magnitude: jax.Array, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """int8 codes and a scale a group. An inf or a NaN goes into the scale, and is not lost."""
-    groups = lax.stop_gradient(groups)
-    magnitude = to_bits(groups) & 0x7FFFFFFF
-    scale = from_bits(jnp.maximum(*_extremes(magnitude, magnitude)))  # both outputs must be used
-    scale = jnp.where(scale == 0, 0, jnp.maximum(scale * (1 / 127), jnp.finfo(jnp.float32).tiny))
-    codes = _round(groups * jnp.where(scale > 0, 1 / scale, 0)[..., None], key)
-    return jnp.clip(codes, -127, 127).astype(jnp.int8), scale
+    scale = jnp.maximum(from_bits(magnitude) * (1 / 127), jnp.finfo(jnp.float32).tiny)
+    return _round(groups * (1 / scale)[..., None], -127, 127, key).astype(jnp.int8), scale
+
+
+def encode_signed(x: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    groups = grouped(lax.stop_gradient(x))
+    codes, scale = _signed_codes(groups, _magnitude(groups).max(-1), key)
+    return ungrouped(codes, x.shape), scale
 
 
 def decode_signed(codes: jax.Array, scale: jax.Array) -> jax.Array:
-    return codes.astype(jnp.float32) * scale[..., None]
+    return ungrouped(grouped(codes).astype(jnp.float32) * scale[..., None], codes.shape)
 
 
 def _origin_and_step(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The bits of a float are its logarithm, linear between powers of two."""
     origin, end = low.astype(jnp.int32) << 16, high.astype(jnp.int32) << 16
-    return origin[..., None], jnp.maximum((end - origin + _LEVELS - 1) // _LEVELS, 1)[..., None]
+    step = jnp.maximum(lax.div(end - origin + _LEVELS - 1, np.int32(_LEVELS)), 1)
+    return origin[..., None], step[..., None]
 
 
-def encode_positive(groups: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """uint8 codes, and each group's bounds as the top halves of their bit patterns.
-
-    The bits of a float are its logarithm, linear between powers of two. Code 0 is zero alone.
-    """
-    bits = jnp.minimum(to_bits(lax.stop_gradient(groups)) & 0x7FFFFFFF, 0x7F7E0000)
-    least, greatest = _extremes(jnp.where(bits == 0, 0x7F7E0000, bits), bits)
-    low = (jnp.clip(least, greatest - _SPAN, greatest) >> 16).astype(jnp.int16)
-    high = ((greatest + 0xFFFF) >> 16).astype(jnp.int16)
-    origin, step = _origin_and_step(low, high)
-    level = _round((bits - origin).astype(jnp.float32) * (1 / step.astype(jnp.float32)), key)
-    return jnp.where(bits == 0, 0, jnp.clip(level, 0, _LEVELS) + 1).astype(jnp.uint8), low, high
+def _second_bits(codes: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    """The bits of the second moments, in groups. Code 0 stands for zero alone."""
+    codes, (origin, step) = grouped(codes).astype(jnp.int32), _origin_and_step(low, high)
+    return jnp.where(codes == 0, 0, origin + (codes - 1) * step)
 
 
-def decode_positive(codes: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-    origin, step = _origin_and_step(low, high)
-    return jnp.where(codes == 0, 0, from_bits(origin + (codes.astype(jnp.int32) - 1) * step))
-
-
-def _root_power(second: jax.Array, sign: int) -> jax.Array:
-    """`2 ** (sign * e)`, where `2 ** e` is within a factor of two of `sqrt(second)`."""
-    exponent = ((to_bits(second) >> 23) - 127) >> 1
-    return from_bits((127 + sign * exponent) << 23)
+def _root_power(bits: jax.Array, sign: int) -> jax.Array:
+    """`2 ** (sign * e)`, where `2 ** e` is within a factor of two of the root of a float."""
+    return from_bits((127 + sign * (((bits >> 23) - 127) >> 1)) << 23)
 
 
 def encode_moments(
     first: jax.Array, second: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, jax.Array, Grid]:
     """Codes for Adam's moments, in the shape of the moments."""
-    second_codes, low, high = encode_positive(grouped(second), key)
-    ratio = grouped(first) * _root_power(decode_positive(second_codes, low, high), -1)
-    first_codes, scale = encode_signed(ratio, ~key)
-    grid = Grid(scale, low, high)
-    return ungrouped(first_codes, first.shape), ungrouped(second_codes, first.shape), grid
+    shape, (first, second) = first.shape, map(grouped, lax.stop_gradient((first, second)))
+    bits = jnp.minimum(_magnitude(second), _CEILING)
+    # A code is at most one step below its moment, so the ratio has a bound before the codes exist.
+    bound = first * _root_power(jnp.maximum(bits - _WIDEST_STEP, 0), -1)
+    negated_least, greatest, magnitude = _greatest(
+        -jnp.where(bits == 0, _CEILING, bits), bits, _magnitude(bound)
+    )
+    low = (jnp.clip(-negated_least, greatest - _SPAN, greatest) >> 16).astype(jnp.int16)
+    high = ((greatest + 0xFFFF) >> 16).astype(jnp.int16)
+    origin, step = _origin_and_step(low, high)
+    level = (bits - origin).astype(jnp.float32) * (1 / step.astype(jnp.float32))
+    codes = jnp.where(bits == 0, 0, _round(level, 0, _LEVELS, key) + 1).astype(jnp.uint8)
+    # Without the fences, each reader of the codes would compute them again.
+    second_codes = ungrouped(fence(codes, key), shape)
+    ratio = first * _root_power(_second_bits(second_codes, low, high), -1)
+    codes, scale = _signed_codes(ratio, magnitude, mix(key))
+    return ungrouped(fence(codes, key), shape), second_codes, Grid(scale, low, high)
 
 
 def decode_moments(
     first_codes: jax.Array, second_codes: jax.Array, grid: Grid
 ) -> tuple[jax.Array, jax.Array]:
-    second = decode_positive(grouped(second_codes), grid.second_low, grid.second_high)
-    first = decode_signed(grouped(first_codes), grid.first_scale) * _root_power(second, 1)
-    return ungrouped(first, first_codes.shape), ungrouped(second, first_codes.shape)
+    bits, shape = _second_bits(second_codes, grid.second_low, grid.second_high), first_codes.shape
+    first = decode_signed(first_codes, grid.first_scale) * ungrouped(_root_power(bits, 1), shape)
+    return first, ungrouped(from_bits(bits), shape)

@@ -98,13 +98,21 @@ def salt(*parts: jax.typing.ArrayLike) -> jax.Array:
     mixed = jnp.uint32(0x9E3779B9)
     for part in parts:
         mixed = mix(mixed + jnp.asarray(part).astype(jnp.uint32))
-    return lax.optimization_barrier(mixed)  # or XLA hashes it again for each element
+    return mixed
 
 
-def noise_like(x: jax.Array, key: jax.Array) -> jax.Array:
-    """Uniform uint32 bits from `key` and each element's place: the same under any sharding."""
+def dither_like(x: jax.Array, key: jax.Array) -> jax.Array:
+    """uint32 values from `key` and each element's place, so the same under any sharding.
+
+    Over the keys each is uniform. Under one key they are a Weyl sequence: spread evenly.
+    """
     index = jnp.zeros_like(x, jnp.uint32)
     for axis, size in enumerate(x.shape):
         place = lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=explicit(x))
         index = index * np.uint32(size) + place
-    return mix(index * np.uint32(0x9E3779B1) + key)
+    return index * np.uint32(0x9E3779B1) + key
+
+
+def noise_like(x: jax.Array, key: jax.Array) -> jax.Array:
+    """`dither_like`, hashed so that the elements are independent too."""
+    return mix(dither_like(x, key))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_mp._trees import PyTree
@@ -65,3 +66,14 @@ def zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     if traced:
         return jnp.zeros(shape, dtype, out_sharding=fitted(sharding, shape))
     return jnp.zeros(shape, dtype, device=fitted(sharding, shape))
+
+
+def copied_to(x: Any, like: Any, *, cast: bool = True) -> jax.Array:
+    """A copy of `x` on the devices of `like` and, with `cast`, in its dtype."""
+    dtype = getattr(like, "dtype", None) if cast else None
+    if isinstance(like, jax.core.Tracer) or not isinstance(like, jax.Array):
+        return jnp.array(x, dtype)
+    if like.committed:
+        return jax.device_put(jnp.array(x, dtype), like.sharding)
+    # An array that was never placed must stay free to follow the weights to their devices.
+    return jnp.array(np.asarray(x) if getattr(x, "committed", False) else x, dtype)

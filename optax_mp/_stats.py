@@ -11,7 +11,7 @@ from optax_mp import _search, _wiring
 from optax_mp._clipping import ClipState
 from optax_mp._loss_scale import DynamicScaleState
 from optax_mp._mixed_precision import MixedPrecisionState
-from optax_mp._trees import PyTree, scalar
+from optax_mp._trees import PyTree, unboxed
 
 
 class Skips(NamedTuple):
@@ -28,7 +28,7 @@ def skips(state: PyTree) -> Skips | None:
     ]
     if not counts:
         return None
-    return Skips(*(functools.reduce(jnp.maximum, map(scalar, column)) for column in zip(*counts)))
+    return Skips(*(functools.reduce(jnp.maximum, map(unboxed, column)) for column in zip(*counts)))
 
 
 def stats(state: Any) -> dict[str, jax.Array]:
@@ -54,12 +54,12 @@ def stats(state: Any) -> dict[str, jax.Array]:
         found["skipped"] = counts.in_a_row > 0
         found["skipped_total"], found["skipped_in_a_row"] = counts
     clippers = _search.find(state, ClipState)
-    norms = [scalar(s.grad_norm) for s in _search.find(state, MixedPrecisionState)]
+    norms = [unboxed(s.grad_norm) for s in _search.find(state, MixedPrecisionState)]
     if norms or clippers:
-        found["grad_norm"] = functools.reduce(jnp.hypot, norms or [scalar(clippers[0].input_norm)])
+        found["grad_norm"] = functools.reduce(jnp.hypot, norms or [unboxed(clippers[0].input_norm)])
     if clippers:
-        clipped = functools.reduce(operator.or_, (scalar(s.clipped) for s in clippers))
+        clipped = functools.reduce(operator.or_, (unboxed(s.clipped) for s in clippers))
         found["clipped"] = clipped if counts is None else clipped & ~found["skipped"]
-        found["clipped_total"] = jnp.asarray(sum(scalar(s.clipped_total) for s in clippers))
+        found["clipped_total"] = jnp.asarray(sum(unboxed(s.clipped_total) for s in clippers))
     # Copies outlive a state that the next step donates.
     return {key: jnp.copy(value) for key, value in found.items()}

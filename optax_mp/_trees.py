@@ -123,12 +123,17 @@ def or_filler(entries: dict[str, Any]) -> Any:
     return entries or jnp.zeros((), jnp.int32)
 
 
+def entries(field: Any) -> dict[str, Any]:
+    """A copy of the entries of a field that `or_filler` made, or of None."""
+    return dict(field) if isinstance(field, Mapping) else {}
+
+
 def path_id(path: str) -> np.uint32:
     """A non-zero number for a path, the same in every process."""
     return np.uint32(zlib.crc32(path.encode()) or 1)
 
 
-def scalar(field: PyTree) -> jax.Array:
+def unboxed(field: PyTree) -> jax.Array:
     """The array in a state field, out of the box that a framework may have put it in."""
     (array,) = jax.tree.leaves(field)
     return array

@@ -10,7 +10,18 @@ import jax.numpy as jnp
 from optax_mp import _checks, _search, _wiring
 from optax_mp import _master_formats as formats
 from optax_mp._master import MasterState
-from optax_mp._trees import Leaves, PyTree, is_inexact, map_named, named, replace, trainable, widen
+from optax_mp._sharding import copied_to
+from optax_mp._trees import (
+    Leaves,
+    PyTree,
+    is_inexact,
+    map_named,
+    named,
+    replace,
+    trainable,
+    wide_dtype,
+    widen,
+)
 
 
 def _kept(state: Any, weights: Leaves) -> Leaves:
@@ -60,9 +71,7 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
     _checks.same_leaves("masters", given, "params", weights, remedy)
     kept, new_weights, new_kept = _kept(state, weights), {}, {}
     for path, weight in weights.items():
-        master = jnp.array(given[path], widen(weight).dtype)  # a copy, so that it can be donated
-        if not isinstance(weight, jax.core.Tracer) and weight.committed:
-            master = jax.device_put(master, weight.sharding)
+        master = copied_to(given[path].astype(wide_dtype(weight.dtype)), weight, cast=False)
         if formats.is_narrow(weight):
             dtype = kept[path].dtype if path in kept else None
             master, new_kept[path] = formats.write(master, weight.dtype, dtype)

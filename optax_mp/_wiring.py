@@ -12,7 +12,7 @@ from optax_mp._clipping import ClipState
 from optax_mp._loss_scale import SCALERS
 from optax_mp._master import MasterState
 from optax_mp._mixed_precision import MixedPrecisionState
-from optax_mp._trees import PyTree, named, scalar
+from optax_mp._trees import PyTree, named, unboxed
 
 
 def loss_scale(state: PyTree) -> jax.Array | None:
@@ -22,7 +22,7 @@ def loss_scale(state: PyTree) -> jax.Array | None:
             f"The optimizer has {len(scalers)} loss scalers, but a loss has one scale. Keep one: "
             "as loss_scale= of a mixed_precision around the rest, or as the first link."
         )
-    return scalar(scalers[0].loss_scale) if scalers else None
+    return unboxed(scalers[0].loss_scale) if scalers else None
 
 
 def masters(state: PyTree) -> dict[str, jax.Array]:

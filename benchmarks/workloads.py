@@ -1,0 +1,36 @@
+"""The trees that the benchmarks step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def gpt(vocabulary: int = 32000, blocks: int = 6) -> Shapes:
+    """35.4M parameters by default."""
+    shapes: Shapes = {"embed": (vocabulary, 512), "positions": (256, 512)}
+    matrices = [(512, 1536), (512, 512), (512, 2048), (2048, 512)]
+    vectors = [(512,), (512,), (1536,), (512,), (2048,), (512,)]
+    for block in range(blocks):
+        shapes |= {f"block{block}_{i}": shape for i, shape in enumerate(matrices + vectors)}
+    return shapes
+
+
+def many(leaves: int = 1000) -> Shapes:
+    """Leaves of 64, 128, ... 4096 elements."""
+    return {f"leaf{i:05}": (64 << i % 7,) for i in range(leaves)}
+
+
+def gpt2_block() -> Shapes:
+    return {"qkv": (768, 2304), "out": (768, 768), "up": (768, 3072), "down": (3072, 768)}
+
+
+def normal(shapes: Shapes, deviation: float, dtype: Any, seed: int) -> dict[str, jax.Array]:
+    rng = np.random.default_rng(seed)
+    return {
+        name: jnp.asarray((rng.standard_normal(shape, np.float32) * deviation).astype(dtype))
+        for name, shape in shapes.items()
+    }

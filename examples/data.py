@@ -1,0 +1,48 @@
+"""Text as batches of tokens."""
+
+import pydoc_data.topics
+from pathlib import Path
+
+import numpy as np
+
+_LEAST_TOKENS = 5000
+
+
+def read_text(path: Path | None = None) -> str:
+    if path is None:
+        return "\n".join(pydoc_data.topics.topics.values())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"Can't read {path} as UTF-8 text: {error}") from None
+
+
+class Corpus:
+    """Tokens, with every tenth stretch held out. A batch depends on its seed and step alone."""
+
+    def __init__(self, tokens: np.ndarray, length: int = 64, batch_size: int = 16) -> None:
+        if len(tokens) < _LEAST_TOKENS:
+            raise SystemExit(
+                f"The text has {len(tokens)} tokens; it needs {_LEAST_TOKENS} or more."
+            )
+        stretches = np.array_split(tokens.astype(np.int32), min(100, len(tokens) // 500))
+        self.train = np.concatenate([s for i, s in enumerate(stretches) if i % 10 != 9])
+        self.held_out = np.concatenate(stretches[9::10])
+        self.length, self.batch_size = length, batch_size
+
+    @classmethod
+    def of_bytes(cls, path: Path | None = None) -> "Corpus":
+        return cls(np.frombuffer(read_text(path).encode(), np.uint8))
+
+    def _windows(self, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        return tokens[starts[..., None] + np.arange(self.length + 1)]
+
+    def batch(self, step: int, seed: int = 0) -> np.ndarray:
+        rng = np.random.default_rng([seed, step])
+        starts = rng.integers(len(self.train) - self.length, size=self.batch_size)
+        return self._windows(self.train, starts)
+
+    def validation(self, batches: int = 16) -> np.ndarray:
+        last = len(self.held_out) - self.length - 1
+        starts = np.linspace(0, last, batches * self.batch_size, dtype=int)
+        return self._windows(self.held_out, starts.reshape(batches, -1))

@@ -1,0 +1,97 @@
+"""The training loop that the examples share."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+from tqdm.auto import tqdm
+
+import optax_mp as omp
+from examples.model import Loss
+
+
+def schedule(peak: Any, steps: int) -> optax.Schedule:
+    """A linear warm-up over a twentieth of the steps, then a cosine down to a tenth."""
+    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20 + 1, steps + 2, 0.1)
+    return lambda count: peak * shape(count)
+
+
+def make_step(tx: optax.GradientTransformation, loss: Loss) -> Callable:
+    """One step for every dtype and optimizer: without a scaler in the state, the scale is 1."""
+
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, jax.Array]]:
+        value, grads = jax.value_and_grad(lambda p: omp.scale_gradient(loss(p, batch), state))(
+            params
+        )
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, omp.stats(state) | {"loss": value}
+
+    return step
+
+
+@dataclasses.dataclass
+class Run:
+    params: Any
+    state: Any
+    log: dict[str, np.ndarray]  # the loss and `stats`, for each step
+    validation: dict[int, float]  # by the number of steps taken
+    step_seconds: float
+
+    @property
+    def final_loss(self) -> float:
+        return self.validation[max(self.validation)]
+
+
+class Trainer:
+    """Compiles once, for any number of runs."""
+
+    def __init__(self, tx: optax.GradientTransformation, loss: Loss, held_out: np.ndarray) -> None:
+        self.tx, self.held_out, self.loss = tx, held_out, jax.jit(loss)
+        self.step = jax.jit(make_step(tx, loss), donate_argnums=(0, 1))
+
+    def evaluate(self, params: Any) -> float:
+        return float(np.mean([self.loss(params, batch) for batch in self.held_out]))
+
+    def train(
+        self,
+        name: str,
+        params: Any,
+        batch_at: Callable[[int], np.ndarray],
+        steps: int,
+        *,
+        state: Any = None,
+        evaluations: int = 1,
+    ) -> Run:
+        state = self.tx.init(params) if state is None else state
+        params, state = jax.tree.map(jax.numpy.array, (params, state))  # the step donates them
+        logs, times, validation = [], [], {}
+        checkpoints = set(np.linspace(0, steps, evaluations + 1, dtype=int))
+        for index in (bar := tqdm(range(steps), desc=f"{name:28}", ncols=100, mininterval=1)):
+            batch, start = batch_at(index), time.perf_counter()
+            params, state, log = self.step(params, state, batch)
+            logs.append(jax.device_get(log))
+            times.append(time.perf_counter() - start)
+            bar.set_postfix_str(f"loss {logs[-1]['loss']:.3f}", refresh=False)
+            if index + 1 in checkpoints:
+                validation[index + 1] = self.evaluate(params)
+        log = {key: np.array([entry[key] for entry in logs]) for key in logs[0]}
+        return Run(params, state, log, validation, float(np.median(times)))
+
+
+def save(figure: Figure, path: Path) -> None:
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+    print(f"Plot: {path}")
+
+
+def panels(count: int) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(5.5 * count if count > 1 else 7.5, 4), layout="constrained")
+    return figure, figure.subplots(1, count)
