@@ -1,6 +1,7 @@
 """The optimizer step (unscale, check, clip, AdamW, master, apply) beside optax and PyTorch."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -41,9 +42,9 @@ def ours(name: str, tx: optax.GradientTransformation, params: Any, grads: Any) -
     return harness.compiled(name, step, params, tx.init(params), grads, omp.master_params)
 
 
-def optax_runners(params: Any, grads: Any) -> list[Runner]:
+def optax_runners(params: Any, grads: Any, skips: Sequence[str] = optax_peer.SKIPS) -> list[Runner]:
     runners = []
-    for skip in optax_peer.SKIPS:
+    for skip in skips:
         peer, name = assembly(skip), f"optax, skipping by {skip}"
         state = peer.init(params, SCALE)
         runners.append(harness.compiled(name, peer.step, params, state, grads, lambda s, _: s[0]))
@@ -71,9 +72,15 @@ def limit(params: Any, grads: Any) -> Runner:
     return harness.compiled("one pass over the same bytes", step, params, state, grads)
 
 
-def compare(title: str, shapes: workloads.Shapes, dtype: Any, rounds: int) -> None:
+def compare(
+    title: str,
+    shapes: workloads.Shapes,
+    dtype: Any,
+    rounds: int,
+    skips: Sequence[str] = optax_peer.SKIPS,
+) -> None:
     params, grads = problem(shapes, dtype)
-    peers = optax_runners(params, grads)
+    peers = optax_runners(params, grads, skips)
     mine = [
         ours("mixed_precision", wrapped(), params, grads),
         ours("flat chain", flat(), params, grads),
@@ -119,7 +126,9 @@ def main() -> None:
         "gpt": lambda n: [
             compare("gpt", workloads.gpt(), d, n) for d in (jnp.bfloat16, jnp.float16)
         ],
-        "many": lambda n: compare("many", workloads.many(), jnp.bfloat16, n),
+        # On 1000 leaves the `where` skip takes many minutes to compile, so it runs on 100.
+        "many": lambda n: compare("many", workloads.many(), jnp.bfloat16, n, ["apply_if_finite"]),
+        "few": lambda n: compare("100 leaves", workloads.many(100), jnp.bfloat16, n),
         "modes": compare_modes,
         "scaling": compare_sizes,
     }

@@ -46,7 +46,7 @@ def main() -> None:
 
     args = arguments().parse_args()
     text, folder = data.read_text(args.text), gpt2.locate(args.model)
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text).ids
     compare(*gpt2.load(folder), data.Corpus(np.array(tokens), batch_size=2), args)
 
 

@@ -99,8 +99,10 @@ def orthogonalize_all(
     leaves: dict[str, jax.Array], folds: dict[str, Fold], iteration: Iteration
 ) -> dict[str, jax.Array]:
     """The leaves that `folds` names, orthogonalized. Each shape is compiled once."""
+    # JAX caches its conversion of a NumPy array, and would reuse it after 64-bit mode changes.
+    table = iteration.table.copy()
     results = _orthogonalize_all(
-        [leaves[path] for path in folds], tuple(folds.values()), *iteration
+        [leaves[path] for path in folds], tuple(folds.values()), table, iteration.dtype
     )
     return dict(zip(folds, results))
 

@@ -1,0 +1,68 @@
+"""One optimizer for each kind of state. Run this module to write the fixtures that are missing.
+
+A committed fixture is never written again: a later version must open it, or migrate it.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import optax
+from flax import serialization
+
+import optax_mp as omp
+from tests.helpers import INF, arr, bf16, f16, f32, filled, run
+
+FOLDER = Path(__file__).parent / "checkpoints"
+RATE = optax.linear_schedule(0.1, 0.01, 20)
+SCALER = omp.dynamic_loss_scale(8, growth_interval=3)
+KINDS = {
+    "full": omp.mixed_precision(
+        optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(RATE, pack_below=20)),
+        loss_scale=SCALER,
+        accumulate=3,
+    ),
+    "remainder": omp.mixed_precision(
+        optax.chain(omp.clip_spikes(warmup=2), omp.muon(RATE, normuon=True)),
+        loss_scale=omp.static_loss_scale(8),
+        master="remainder",
+    ),
+    "stochastic-int8": omp.mixed_precision(
+        omp.adamw(RATE, moments="int8", pack_below=20), master="stochastic", seed=5
+    ),
+    "muon-int8": omp.mixed_precision(omp.muon(RATE, moments="int8")),
+    "flat": optax.chain(SCALER, omp.clip_by_leaf_norm(1.0), omp.fp32_master(omp.adamw(RATE))),
+}
+
+
+def tree(phase):
+    """Made by a formula, as random streams may change between versions."""
+    leaves = {"kernel": ((3, 70), bf16), "bias": ((5,), f16), "scale": ((2,), f32)}
+    return {
+        "layer": {
+            name: arr(np.sin(np.arange(np.prod(shape)) ** 1.5 + phase).reshape(shape), dtype)
+            for name, (shape, dtype) in leaves.items()
+        }
+    }
+
+
+def first_part(tx):
+    """It ends in the middle of an accumulation window."""
+    return run(tx, tree(0), [tree(1), filled(tree(0), INF), tree(2), tree(3)])
+
+
+def second_part(tx, params, state):
+    return run(tx, params, [tree(4), tree(5), tree(6)], state)
+
+
+def target(tx, params=None):
+    params = tree(9) if params is None else params
+    return params, tx.init(params)
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for kind, tx in KINDS.items():
+        if not (path := FOLDER / f"{kind}.msgpack").exists():
+            saved = first_part(tx)
+            later = omp.master_params(*second_part(tx, *saved)[::-1])
+            path.write_bytes(serialization.to_bytes({"saved": saved, "later": later}))

@@ -1,0 +1,46 @@
+import chex
+import jax
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import optax_mp as omp
+from tests.helpers import assert_same_bits, distance, random_tree, run
+from tests.integration.checkpoint_kinds import FOLDER, KINDS, first_part, second_part, target
+
+
+@pytest.fixture(params=["flax", "orbax"])
+def round_trip(request, tmp_path):
+    def through_orbax(saved, into):
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "saved", saved)
+            checkpointer.wait_until_finished()
+            return checkpointer.restore(tmp_path / "saved", into)
+
+    if request.param == "orbax":
+        return through_orbax
+    return lambda saved, into: serialization.from_bytes(into, serialization.to_bytes(saved))
+
+
+@pytest.mark.parametrize("tx", KINDS.values(), ids=KINDS)
+def test_a_resumed_run_continues_bit_for_bit(tx, round_trip):
+    saved = first_part(tx)
+    assert_same_bits(second_part(tx, *round_trip(saved, target(tx))), second_part(tx, *saved))
+
+
+@pytest.mark.parametrize("shapes", [{"a": (2, 3), "c": (6,)}, {"a": (3, 2), "b": (6,)}])
+def test_a_packed_state_is_never_scrambled(shapes, round_trip):
+    tx, params = omp.adamw(0.1), random_tree({"a": (2, 3), "b": (6,)})
+    with pytest.raises(ValueError, match="float32_64_"):
+        round_trip(run(tx, params, [params])[1], tx.init(random_tree(shapes)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_committed_checkpoints_open_whole_and_mean_the_same(kind):
+    tx, raw = KINDS[kind], serialization.msgpack_restore((FOLDER / f"{kind}.msgpack").read_bytes())
+    assert jax.tree.structure(raw["saved"]) == jax.tree.structure(
+        serialization.to_state_dict(target(tx))
+    )
+    saved = serialization.from_state_dict(target(tx), raw["saved"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(saved, target(tx))
+    assert distance(omp.master_params(*second_part(tx, *saved)[::-1]), raw["later"]) < 5e-4

@@ -1,0 +1,288 @@
+"""Eight devices. `make test` runs this file in a process of its own, which has them."""
+
+import functools
+import re
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_mp as omp
+from tests.helpers import (
+    INF,
+    apply,
+    assert_same_bits,
+    bf16,
+    distance,
+    filled,
+    random_tree,
+    run,
+    stream,
+    vector,
+)
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs JAX_NUM_CPU_DEVICES=8")
+
+SHAPES = {
+    "a": (128, 512),
+    "b": (512, 128),
+    "c": (128, 512),
+    "attn/query/kernel": (128, 8, 16),
+    "bias": (64,),
+}
+SPECS = {
+    "a": P("x"),
+    "b": P("x"),
+    "c": P(None, "x"),
+    "attn/query/kernel": P(None, "x"),
+    "bias": P("x"),
+}
+PARAMS = random_tree(SHAPES, bf16)
+GRADIENTS = [*stream(PARAMS, 2), filled(PARAMS, INF), *stream(PARAMS, 1)]
+
+
+def wrap(*links, **options):
+    return omp.mixed_precision(optax.chain(*links), loss_scale=omp.dynamic_loss_scale(4), **options)
+
+
+CLIP = omp.clip_by_global_norm(1.0)
+OPTIMIZERS = {
+    "adamw": wrap(CLIP, omp.adamw(0.1)),
+    "muon": wrap(
+        omp.clip_by_leaf_norm(1.0), omp.muon(0.5, normuon=True), master="remainder", accumulate=2
+    ),
+    "int8": wrap(
+        omp.clip_adaptive(0.1, unitwise=True), omp.adamw(0.1, moments="int8"), master="stochastic"
+    ),
+    "muon-int8": wrap(omp.clip_spikes(), omp.clip_by_value(1.0), omp.muon(0.5, moments="int8")),
+}
+
+
+def make_mesh(kind="Auto", count=8):
+    return jax.make_mesh(
+        (count,), ("x",), (getattr(AxisType, kind),), devices=jax.devices()[:count]
+    )
+
+
+def place(tree, mesh, specs=SPECS):
+    return {
+        key: jax.device_put(x, NamedSharding(mesh, specs.get(key, P()))) for key, x in tree.items()
+    }
+
+
+def movement(params, state):
+    return vector(omp.master_params(state, params)) - vector(PARAMS)
+
+
+@functools.cache
+def on_one_device(name):
+    return movement(*run(OPTIMIZERS[name], PARAMS, GRADIENTS))
+
+
+def share_of_one_device(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+
+
+def largest_result(program, operations):
+    lines = re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", program)
+    shapes = [shape for line in lines for shape in re.findall(r"\[([\d,]+)\]", line)]
+    return max((np.prod([int(n) for n in shape.split(",")]) for shape in shapes), default=0)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_fully_sharded(name, kind):
+    tx, mesh = OPTIMIZERS[name], make_mesh(kind)
+    params, gradients = place(PARAMS, mesh), [place(grads, mesh) for grads in GRADIENTS]
+    assert share_of_one_device(tx.init(params)) < 0.14
+    shardings = omp.state_shardings(tx, params)
+    with jax.set_mesh(mesh):
+        state = jax.jit(tx.init, out_shardings=shardings)(params)
+        outputs = (
+            (jax.tree.map(lambda x: x.sharding, params), shardings) if kind == "Auto" else None
+        )
+        step = (
+            jax.jit(functools.partial(apply, tx), out_shardings=outputs)
+            .lower(params, state, params)
+            .compile()
+        )
+        for grads in gradients:
+            params, state = step(params, state, grads)
+    assert share_of_one_device(state) < 0.14
+    assert distance(movement(params, state), on_one_device(name)) < (
+        5e-3 if "int8" in name else 1e-4
+    )
+    assert (
+        0 < largest_result(step.as_text(), "all-gather|all-reduce") < 8192
+    )  # half the least large leaf
+    assert largest_result(step.as_text(), "all-to-all") or "muon" not in name
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    ("name", "specs"),
+    [("int8", {}), ("muon", {}), ("muon", SPECS)],
+    ids=["int8", "muon", "muon-sharded"],
+)
+def test_data_parallel_and_without_a_mesh_in_context(name, specs, kind):
+    mesh = make_mesh(kind)
+    params, state = run(
+        OPTIMIZERS[name], place(PARAMS, mesh, specs), [place(g, mesh, specs) for g in GRADIENTS]
+    )
+    assert distance(movement(params, state), on_one_device(name)) < (
+        5e-3 if name == "int8" else 1e-4
+    )
+    if name == "int8":
+        assert (
+            len({shard.data.__array__().tobytes() for shard in params["a"].addressable_shards}) == 1
+        )
+
+
+@pytest.mark.parametrize(
+    "kinds", [("Auto", "Auto"), ("Explicit", "Explicit"), ("Explicit", "Auto")]
+)
+def test_one_odd_matrix_on_two_axes(kinds):
+    mesh = jax.make_mesh((2, 4), ("x", "y"), tuple(getattr(AxisType, kind) for kind in kinds))
+    x = random_tree({"x": (6, 20)})["x"]
+    sharded = jax.device_put(x, NamedSharding(mesh, P("x", "y")))
+    assert distance(omp.newton_schulz(sharded), omp.newton_schulz(x)) < 1e-5
+
+
+@pytest.mark.parametrize("how", ["pmap", "shard_map"])
+@pytest.mark.parametrize("master", ["full", "stochastic"])
+def test_devices_on_an_axis_skip_together(how, master):
+    tx, params = (
+        wrap(CLIP, omp.adamw(0.1), axis_name="x", master=master),
+        random_tree({"a": (3,), "b": (3,)}, bf16),
+    )
+    params["c"] = jnp.ones(2)
+
+    def step(grads):
+        new, state = apply(tx, params, tx.init(params), grads)
+        return new, omp.stats(state), state.skipped_leaves
+
+    def one_row(grads):
+        return jax.tree.map(lambda x: x[None], step(jax.tree.map(lambda x: x[0], grads)))
+
+    mapped = (
+        jax.pmap(step, "x")
+        if how == "pmap"
+        else jax.jit(jax.shard_map(one_row, mesh=make_mesh(), in_specs=P("x"), out_specs=P("x")))
+    )
+    copies = jax.tree.map(lambda x: jnp.stack([x] * 8), params)
+    assert distance(mapped(copies)[0], copies) > 0.01
+    after, stats, culprits = jax.device_get(mapped(copies | {"b": copies["b"].at[5, 0].set(INF)}))
+    assert_same_bits(after, copies)
+    np.testing.assert_array_equal(stats["loss_scale"], [2] * 8)
+    np.testing.assert_array_equal(culprits != 0, [[False, True, False]] * 8)
+
+
+def test_shard_map_with_averaged_gradients_keeps_the_state_replicated():
+    tx, params = wrap(CLIP, omp.muon(), axis_name="x"), random_tree({"w": (4, 8), "b": (3,)}, bf16)
+
+    def step(params, state, grads):
+        return apply(tx, params, state, jax.tree.map(lambda g: jax.lax.pmax(g[0], "x"), grads))
+
+    mapped = jax.shard_map(step, mesh=make_mesh(), in_specs=(P(), P(), P("x")), out_specs=P())
+    actual = jax.jit(mapped)(
+        params, tx.init(params), jax.tree.map(lambda x: jnp.stack([x] * 8), params)
+    )
+    chex.assert_trees_all_close(
+        jax.device_get(actual), run(wrap(CLIP, omp.muon()), params, [params]), rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["adamw", "int8"])
+def test_a_state_moves_to_fewer_devices(name, tmp_path):
+    tx, eight, two = OPTIMIZERS[name], make_mesh(), make_mesh(count=2)
+    params, state = run(tx, place(PARAMS, eight), [place(GRADIENTS[0], eight)])
+    params = place(params, two)
+    shardings = omp.state_shardings(tx, params)
+    moved = jax.device_put(state, shardings)
+    abstract = jax.tree.map(
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state, shardings
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", abstract)
+    assert_same_bits((restored, moved), (state, state))
+    assert share_of_one_device(restored) == pytest.approx(0.5, abs=0.01)
+    result = run(tx, params, [place(g, two) for g in GRADIENTS[1:]], restored)
+    assert distance(movement(*result), on_one_device(name)) < (5e-3 if name == "int8" else 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_carry_over_and_loading_keep_the_shardings(kind):
+    mesh, old, new = (
+        make_mesh(kind),
+        OPTIMIZERS["adamw"],
+        wrap(CLIP, omp.adamw(0.1, moments="int8")),
+    )
+    params, state = run(old, place(PARAMS, mesh), [place(GRADIENTS[0], mesh)])
+    carried = omp.carry_over(state, params, new.init(params), params)
+    params, loaded = omp.with_master_params(
+        carried, params, jax.device_get(omp.master_params(state, params))
+    )
+    assert share_of_one_device(loaded) < 0.14
+    grads = [place(GRADIENTS[1], mesh)]
+    assert (
+        distance(
+            movement(*run(new, params, grads, loaded)), movement(*run(old, params, grads, state))
+        )
+        < 0.05
+    )
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "int8"])
+def test_linen_annotations(name):
+    tx, mesh = OPTIMIZERS[name], make_mesh()
+    boxed = functools.partial(nn.with_partitioning, names=("x", None))
+    net = nn.Sequential(
+        [
+            nn.Dense(n, kernel_init=boxed(nn.initializers.lecun_normal()), param_dtype=bf16)
+            for n in (512, 8)
+        ]
+    )
+
+    def create():
+        params = net.init(jax.random.key(0), jnp.ones((1, 512)))
+        return params, tx.init(params)
+
+    specs = nn.get_partition_spec(jax.eval_shape(create))
+    with jax.set_mesh(mesh):
+        params, state = jax.jit(create, out_shardings=specs)()
+        assert share_of_one_device(state) < 0.2
+        after, state = run(tx, params, [params] * 2, state)
+    assert distance(after, params) > 0
+    assert share_of_one_device(jax.device_put(state, omp.state_shardings(tx, params))) < 0.15
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "int8"])
+def test_nnx_annotations(name, kind):
+    with jax.set_mesh(make_mesh(kind)):
+        init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "x"))
+        net = nnx.List(
+            [
+                nnx.Linear(n, 512, kernel_init=init, param_dtype=bf16, rngs=nnx.Rngs(0))
+                for n in (512, 2)
+            ]
+        )
+        optimizer = nnx.Optimizer(net, OPTIMIZERS[name], wrt=nnx.Param)
+        assert share_of_one_device(optimizer.opt_state) < 0.15
+        before = vector(nnx.state(net))
+        step = nnx.jit(lambda net, optimizer: optimizer.update(net, nnx.state(net)))
+        for _ in range(2):
+            step(net, optimizer)
+    assert distance(nnx.state(net), before) > 0
+    assert share_of_one_device(optimizer.opt_state) < 0.15

@@ -1,0 +1,146 @@
+"""The examples, the notebook and the benchmarks, at small sizes."""
+
+import argparse
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import nbclient
+import nbformat
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import save_file
+
+import optax_mp as omp
+from benchmarks import harness, step, workloads
+from examples import data, finetune, gpt2, model, training
+
+SIZE = model.Size(width=16, heads=2, layers=1)
+CLIP = omp.clip_by_global_norm(1.0)
+CHAINS = {
+    "wrapper": omp.mixed_precision(
+        optax.chain(CLIP, omp.adamw(1e-2)), loss_scale=omp.dynamic_loss_scale()
+    ),
+    "links": optax.chain(
+        omp.static_loss_scale(1024.0), omp.clip_by_leaf_norm(1.0), omp.fp32_master(optax.lion(5e-3))
+    ),
+    "flat": optax.chain(
+        omp.dynamic_loss_scale(on_overflow="nan"), CLIP, omp.mixed_precision(optax.lion(5e-3))
+    ),
+    "float32 weights": omp.mixed_precision(
+        omp.muon(0.02, scale="match_adamw"), loss_scale=omp.dynamic_loss_scale()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_each_chain_trains_the_transformer_in_float16(name):
+    corpus, loss = data.Corpus.of_bytes(), model.loss_function(SIZE)
+    trainer = training.Trainer(
+        CHAINS[name], lambda p, b: loss(omp.cast(p, jnp.float16), b), corpus.validation(2)
+    )
+    params = omp.cast(model.initial_params(SIZE), jnp.float32 if "32" in name else jnp.float16)
+    assert trainer.train(name, params, corpus.batch, 60).final_loss < 3.4  # from ln 256 = 5.5
+
+
+@pytest.fixture
+def run_main(monkeypatch, capsys):
+    def run(module, *arguments):
+        monkeypatch.setattr(model, "Size", lambda: SIZE)
+        monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
+        importlib.import_module(module).main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "expected"),
+    [
+        ("demo", ["--steps", 3], r"float16, optax_mp +5\.\d+ +[+-]0\.\d+% +0 +14\.\d"),
+        ("muon", ["--steps", 3, "--seeds", 1], r"seed 0: AdamW ends at \d"),
+        ("spikes", ["--steps", 3], r"clip_spikes\(\) +validation loss \d.* 0 steps clipped"),
+        ("singular_values", [], "Plot"),
+    ],
+)
+def test_examples_report_and_plot(name, arguments, expected, run_main, tmp_path):
+    assert re.search(
+        expected, run_main(f"examples.{name}", *arguments, "--plot", tmp_path / "a.png")
+    )
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_modes(run_main):
+    output = run_main("examples.modes", "--steps", 3, "--seeds", 1, "--modes", "remainder")
+    assert re.search(r"remainder +12\.\d+ +5\.\d+ +[+-]0\.", output)
+
+
+def test_soak(run_main):
+    assert run_main("benchmarks.soak", "--steps", 2000).count("checked") == 2
+
+
+def test_the_benchmarks_peers_compute_the_same_weights(monkeypatch, capsys):
+    monkeypatch.setattr(harness, "HAS_TORCH", False)
+    step.compare("small", workloads.many(3), jnp.float16, 1)
+    assert "checked: the same weights" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "Can't read"), (b"\xff\xfe", "UTF-8"), (b"short", "5000 or more")],
+)
+def test_bad_text(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        data.Corpus.of_bytes(tmp_path / "text")
+
+
+def test_fine_tuning_a_tiny_checkpoint(tmp_path, capsys):
+    layers = {
+        "attn.c_attn": (8, 24),
+        "attn.c_proj": (8, 8),
+        "mlp.c_fc": (8, 32),
+        "mlp.c_proj": (32, 8),
+    }
+    layers = {f"h.0.{k}": v for k, v in (layers | {"ln_1": (8,), "ln_2": (8,)}).items()} | {
+        "ln_f": (8,)
+    }
+    shapes = {f"{k}.weight": v for k, v in (layers | {"wte": (256, 8), "wpe": (64, 8)}).items()}
+    shapes |= {f"{k}.bias": v[-1:] for k, v in layers.items()}
+    saved = {
+        f"transformer.{k}": np.asarray(x)
+        for k, x in workloads.normal(shapes, 0.3, np.float32, 0).items()
+    }
+    save_file(saved, tmp_path / "model.safetensors")
+    config = dict(vocab_size=256, n_positions=64, n_embd=8, n_head=2, n_layer=1)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    size, weights = gpt2.load(gpt2.locate(str(tmp_path)))
+    keys = weights["blocks"][0]["attn"]["key"]["kernel"][...]
+    np.testing.assert_array_equal(keys[:, 1], saved["transformer.h.0.attn.c_attn.weight"][:, 12:16])
+    args = argparse.Namespace(
+        modes=["remainder+int8"], steps=9, learning_rate=0.02, plot=tmp_path / "a.png"
+    )
+    finetune.compare(size, weights, data.Corpus.of_bytes(), args)
+    before, after = map(float, capsys.readouterr().out.splitlines()[2].split()[2:4])
+    assert after < before - 0.2
+
+
+def test_the_notebook_finds_and_cures_both_faults():
+    folder = Path(model.__file__).parent
+    notebook = nbformat.read(folder / "debugging.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=str(folder))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    text = "".join(output.get("text", "") for output in outputs)
+    assert "1 of 20 leaves: blocks/0/up/bias." in text
+    without, with_scale = map(
+        float, re.search(r"without a scale: (\S+), with: (\S+)", text).groups()
+    )
+    assert with_scale < 2.9 < 3.5 < without
+    kinds = [kind for output in outputs for kind in output.get("data", {})]
+    assert (kinds.count("image/png"), kinds.count("text/html")) == (2, 1)

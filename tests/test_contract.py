@@ -1,0 +1,206 @@
+"""The rules that every transformation keeps. A new one joins by adding a row."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_mp as omp
+from tests.helpers import (
+    apply,
+    assert_same_bits,
+    bf16,
+    distance,
+    f16,
+    f32,
+    filled,
+    once,
+    random_like,
+    random_tree,
+    run,
+    stream,
+    vector,
+)
+
+
+def inner(**options):
+    return optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(0.1, pack_below=20, **options))
+
+
+SCALER = omp.dynamic_loss_scale(4.0, growth_interval=2)
+ROWS = {
+    "static_loss_scale": (omp.static_loss_scale, dict(scale=8.0)),
+    "dynamic_loss_scale": (omp.dynamic_loss_scale, dict(initial_scale=4.0, growth_interval=2)),
+    "clip_by_global_norm": (omp.clip_by_global_norm, dict(max_norm=1.0)),
+    "clip_by_leaf_norm": (omp.clip_by_leaf_norm, dict(max_norm=1.0)),
+    "clip_by_value": (omp.clip_by_value, dict(max_value=0.5)),
+    "clip_adaptive": (omp.clip_adaptive, dict(factor=0.1)),
+    "clip_adaptive-unitwise": (omp.clip_adaptive, dict(factor=0.1, unitwise=True)),
+    "clip_spikes": (omp.clip_spikes, dict(warmup=1)),
+    "scale_by_adam": (omp.scale_by_adam, {}),
+    "adamw": (omp.adamw, dict(learning_rate=optax.linear_schedule(0.1, 0.01, 5))),
+    "adamw-int8": (omp.adamw, dict(learning_rate=0.1, moments="int8")),
+    "orthogonalize": (omp.orthogonalize, {}),
+    "scale_by_muon": (omp.scale_by_muon, {}),
+    "muon": (omp.muon, dict(weight_decay=0.1)),
+    "muon-int8-normuon": (omp.muon, dict(moments="int8", normuon=True)),
+    "fp32_master": (omp.fp32_master, dict(inner=inner())),
+    "mixed_precision": (omp.mixed_precision, dict(inner=inner(), loss_scale=SCALER)),
+    "mixed_precision-remainder-accumulate": (
+        omp.mixed_precision,
+        dict(inner=omp.muon(), master="remainder", accumulate=2),
+    ),
+    "mixed_precision-stochastic": (
+        omp.mixed_precision,
+        dict(inner=inner(moments="int8"), master="stochastic"),
+    ),
+}
+SHAPES = {"bias": (6,), "kernel": (4, 6)}
+
+
+@pytest.fixture(params=ROWS)
+def row(request):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("standard"):
+        yield request.param
+
+
+@functools.cache
+def build(row):
+    factory, arguments = ROWS[row]
+    return factory(**arguments)
+
+
+def mixed_tree():
+    return (
+        random_tree(SHAPES, bf16) | random_tree({"half": (3,)}, f16) | random_tree({"wide": (2,)})
+    )
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
+
+
+def test_every_factory_has_a_row():
+    returned = {
+        name: getattr(getattr(omp, name), "__annotations__", {}).get("return")
+        for name in omp.__all__
+    }
+    factories = {
+        name for name, kind in returned.items() if kind is optax.GradientTransformationExtraArgs
+    }
+    assert factories == {factory.__name__ for factory, _ in ROWS.values()}
+
+
+def test_16_bits_are_for_storage(row):
+    """Squares of these gradients overflow and underflow in float16."""
+    tx, params = build(row), mixed_tree()
+    grads = random_like(params, 1, 300.0) | {"half": jnp.array([1e-4, 300, -400], f16)}
+    with jax.numpy_dtype_promotion("strict"):
+        updates, state = once(tx, grads, params)
+    assert isinstance(tx, optax.GradientTransformationExtraArgs)
+    assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(f32)}
+    assert not {x.dtype for x in jax.tree.leaves(state)} & {np.dtype(f16), np.dtype(bf16)}
+    chex.assert_trees_all_close(updates, once(tx, omp.cast(grads, f32), params)[0], rtol=1e-5)
+    chex.assert_tree_all_finite(updates)
+
+
+def test_float64_stays_float64(row):
+    with jax.enable_x64():
+        params = (
+            random_tree(SHAPES, jnp.float64)
+            | random_tree({"single": (3,)})
+            | random_tree({"half": (3,)}, bf16)
+        )
+        updates, state = once(build(row), params)
+        assert [x.dtype.itemsize for x in jax.tree.leaves(updates)] == [8, 4, 8, 4]
+        assert types(state) == types(build(row).init(params))
+
+
+def test_any_tree(row):
+    floats = {"complex": jnp.array([[1 + 2j, 3j], [1, -1]]), "scalar": jnp.array(2.0, bf16)}
+    odd = {
+        "int": jnp.array([2**24 + 1]),
+        "bool": jnp.array([True]),
+        "empty": jnp.zeros((0, 3), f16),
+    }
+    odd |= {"none": None, "nothing": {}, "counter": jnp.array(7)}
+    grads = floats | odd | {"counter": np.zeros((), jax.dtypes.float0)}
+    params, state = run(build(row), floats | odd, [grads] * 2)
+    assert_same_bits({key: params[key] for key in odd}, odd)
+    alone, _ = run(build(row), floats, [floats] * 2)
+    chex.assert_trees_all_close({key: params[key] for key in floats}, alone)
+    assert not np.array_equal(alone["complex"], floats["complex"])
+    assert all(x.size for x in jax.tree.leaves(state))  # Orbax refuses empty arrays
+    assert run(build(row), {}, [{}])[0] == {}
+
+
+def test_state_is_plain_and_one_trace_serves(row):
+    tx, params, traces = build(row), mixed_tree(), []
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, grads):
+        traces.append(1)
+        return apply(tx, params, state, grads, unknown_argument=1)
+
+    state, gradients = tx.init(params), stream(params, 3)
+    buffers = [x.unsafe_buffer_pointer() for x in jax.tree.leaves((params, state))]
+    assert len(set(buffers)) == len(buffers)
+    before, results = types((params, state)), []
+    for _ in range(2):  # nothing is remembered outside the state
+        carry = jax.tree.map(jnp.copy, (params, state))
+        for grads in gradients:
+            carry = step(*carry, grads)
+            assert types(carry) == before
+        results.append(carry)
+    assert_same_bits(*results)
+    assert len(traces) == 1
+    assert_same_bits(optax.tree_map_params(tx, lambda x: x, carry[1]), carry[1])
+
+
+def test_hyperparameters_can_be_injected(row):
+    factory, arguments = ROWS[row]
+    # optax takes anything with init and update for a schedule.
+    static = arguments.keys() & {"inner", "loss_scale", "accumulate"}
+    injected, params = optax.inject_hyperparams(factory, static)(**arguments), random_tree(SHAPES)
+    gradients = stream(params, 2)
+    actual, _ = run(injected, params, gradients, jax.jit(injected.init)(params))
+    assert distance(actual, run(build(row), params, gradients)[0]) < 1e-3
+
+
+def test_vmap_and_finite_derivatives(row):
+    tx, params = build(row), random_tree(SHAPES) | random_tree({"half": (3,)}, bf16)
+
+    def outcome(grads):
+        _, state = tx.update(grads, tx.init(params), params)
+        return sum(x.sum() for x in jax.tree.leaves(tx.update(grads, state, params)[0]))
+
+    grads = random_like(params, 1, dtype=f32)
+    batch = jax.tree.map(lambda *x: jnp.stack(x), filled(grads, 0), grads)
+    values, derivatives = jax.jit(jax.vmap(jax.value_and_grad(outcome)))(batch)
+    chex.assert_tree_all_finite(derivatives)
+    assert vector(derivatives).any()
+    np.testing.assert_allclose(values[1], jax.jit(outcome)(grads), rtol=1e-3, atol=1e-4)
+
+
+def test_a_state_for_another_tree_is_refused_or_harmless(row):
+    tx, params = build(row), random_tree(SHAPES, bf16)
+    other = tx.init({"bias": params["bias"], "renamed": params["kernel"]})
+    if any(x.size > 2 for x in jax.tree.leaves(other)):
+        with pytest.raises(ValueError, match=r"'kernel'.*carry_over"):
+            jax.eval_shape(tx.update, params, other, params)
+    else:
+        assert_same_bits(other, tx.init(params))
+
+
+def test_lowers_for_accelerators_without_the_host(row):
+    tx, params = build(row), mixed_tree() | {"large": jnp.ones((96, 96), bf16)}
+    state = jax.eval_shape(tx.init, params)
+    exported = jax.export.export(jax.jit(tx.update), platforms=["cuda", "tpu"])(
+        params, state, params
+    )
+    assert exported.platforms == ("cuda", "tpu")
+    assert "callback" not in exported.mlir_module()

@@ -1,0 +1,59 @@
+"""The manual runs, and is complete."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import optax_mp as omp
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    """The blocks of a page run in order. Their own assertions check the results."""
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(blocks(page, "python"))
+    assert "assert " in code
+    exec(compile(code, page, "exec", dont_inherit=True), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_and_links_exist(page):
+    text = PAGES[page].read_text()
+    for target in re.findall(r"(?:^|`)make (\w+)", text, re.M):
+        subprocess.run(["make", "-n", target], cwd=ROOT, check=True, capture_output=True)
+    for module in re.findall(r"python -m ([\w.]+)", text):
+        assert (ROOT / module.replace(".", "/")).with_suffix(".py").exists()
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (PAGES[page].parent / link).exists()
+
+
+@pytest.mark.parametrize("name", omp.__all__)
+def test_the_reference_has_every_name_with_its_arguments(name):
+    text, public = PAGES["reference.md"].read_text(), getattr(omp, name)
+    if not inspect.isfunction(public):
+        assert f"`{name}`" in text
+        return
+    signature = inspect.signature(public)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    shown = (
+        str(inspect.Signature(bare))
+        .replace("'", '"')
+        .replace('<class "jax.numpy.float16">', "jnp.float16")
+    )
+    assert f"`{name}{shown}`" in text
+
+
+def test_importing_needs_no_extras():
+    code = "import sys, optax_mp; print(*{'flax', 'matplotlib', 'equinox', 'orbax'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b""

@@ -1,0 +1,72 @@
+"""With 8-bit moments, the weights follow the path that optax's float32 Adam takes."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import optax_mp as omp
+from tests.helpers import INF, NAN, arr, distance, once
+
+OURS, THEIRS = omp.scale_by_adam(moments="int8", pack_below=100), optax.scale_by_adam()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def updates(tx, gradients):
+    return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1]
+
+
+def noisy(shape=(2, 100), steps=3000):
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(steps, *shape)) + 0.3 * rng.normal(size=shape)
+
+
+def assert_close_paths(gradients, tolerance, since=0):
+    ours, theirs = (np.asarray(updates(tx, arr(gradients)))[since:] for tx in (OURS, THEIRS))
+    assert distance(ours.sum(0), theirs.sum(0)) < tolerance
+    assert np.abs(ours).max() < 1.3 * np.abs(theirs).max()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1e-6, 1, 1e6, 1e16])
+def test_any_magnitude(size):
+    assert_close_paths(noisy() * size, 0.03)
+
+
+@pytest.mark.parametrize("shape", [(), (70,), (50, 3), (3, 4, 40)])
+def test_any_shape(shape):
+    assert_close_paths(noisy(shape, 300), 0.03)
+
+
+@pytest.mark.parametrize("factor", [1e2, 1e4])
+def test_an_outlier_in_each_group(factor):
+    gradients = noisy()
+    gradients[..., ::64] *= factor
+    assert_close_paths(gradients, 0.1)
+
+
+def test_after_large_gradients_have_died_down():
+    gradients = noisy(steps=9000)
+    gradients[:100, :, ::2] *= 100
+    assert_close_paths(gradients, 0.1, since=6000)
+
+
+def test_a_square_beyond_float32_spares_its_group():
+    result, _ = once(OURS, arr([1e30, 0, -1e25]))
+    np.testing.assert_allclose(result, [1, 0, -1], rtol=0.05)
+
+
+@pytest.mark.parametrize("bad", [INF, NAN])
+@pytest.mark.parametrize("tx", [OURS, omp.scale_by_muon(moments="int8", nesterov=False)])
+def test_an_overflow_is_not_hidden(tx, bad):
+    assert not np.isfinite(np.asarray(updates(tx, arr([[bad, 1], [1, 1]])))[:, 0]).any()
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_muons_momentum(size):
+    gradients = arr(noisy((16, 70), 200) * size)
+    ours, exact = (
+        updates(omp.scale_by_muon(moments=m), gradients).sum(0) for m in ("int8", "float32")
+    )
+    assert distance(ours, exact) < 0.02
