@@ -44,6 +44,20 @@ def fence(values: T, beside: jax.Array) -> T:
 
 def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """`lax.cond`, which outside `jit` would compile both branches again on every call."""
-    if isinstance(predicate, jax.core.Tracer):
+    if not isinstance(predicate, jax.core.Tracer):
+        return taken() if predicate else otherwise()
+    if not jax.sharding.get_abstract_mesh().manual_axes:
         return lax.cond(predicate, taken, otherwise)
-    return taken() if predicate else otherwise()
+    # Under shard_map, the branches must agree on the axes along which each result varies.
+    types = jax.eval_shape(taken), jax.eval_shape(otherwise)
+
+    def vary(x: Any, *others: Any) -> Any:
+        axes = {axis for other in others for axis in jax.typeof(other).manual_axis_type.varying}
+        missing = axes - jax.typeof(x).manual_axis_type.varying
+        return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+    return lax.cond(
+        predicate,
+        lambda: jax.tree.map(vary, taken(), *types),
+        lambda: jax.tree.map(vary, otherwise(), *types),
+    )

@@ -43,7 +43,7 @@ def _hidden(indices: Sequence[int], beside: jax.Array) -> list[np.int32]:
     return fence([np.int32(index) for index in indices], beside)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2, keep_unused=True)  # `like` brings the devices
 def unpack(rows: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.Array]:
     """The inverse of `pack`, for arrays with the shapes and shardings of `like`."""
     flat = rows.reshape(-1)
