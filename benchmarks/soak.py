@@ -48,9 +48,8 @@ def main() -> None:
         if index % max(steps // 10, 1) == 0:
             masters = reference.wide(omp.master_params(state, params))
             errors.append(max(np.abs(masters[k] - rules.adam.weights[k]).max() for k in masters))
-    print(
-        f"\n{steps:,} steps: {rules.skipped:,} overflows, {changes:,} scale changes, {resumes} resumes"
-    )
+    print(f"\n{steps:,} steps: {rules.skipped:,} overflows, {changes:,} changes of scale")
+    print(f"{resumes} resumes from a checkpoint")
     print("largest difference from float64, at each tenth:", *(f"{e:.0e}" for e in errors))
     harness.require(wrong == 0, "the model's scale and skip count after every step")
     harness.require(max(errors) < RATE / 10, "masters within a tenth of one step of the model's")

@@ -31,16 +31,14 @@ def main() -> None:
             name, omp.cast(weights, dtype), corpus.batch, args.steps, evaluations=10
         )
 
-    print(
-        f"\n{'':20}{'validation loss':>16}{'vs float32':>12}{'skipped':>9}{'B/param':>9}{'ms/step':>9}"
-    )
+    print(f"\n{'':20} validation loss  vs float32  skipped  B/param  ms/step")
     figure, (losses, scales) = training.panels(2)
     for (name, run), style in zip(runs.items(), ("-", "--", ":", "-.")):
         gap = run.final_loss / runs["float32, optax"].final_loss - 1
         skipped = run.log.get("skipped_total", [0])[-1]
         memory = omp.memory_report(setups[name][1], run.params).bytes_per_parameter
-        row = f"{run.final_loss:16.4f}{gap:+12.2%}{skipped:9}{memory:9.1f}{run.step_seconds * 1e3:9.1f}"
-        print(f"{name:20}{row}")
+        cost = f"{memory:9.1f}{run.step_seconds * 1e3:9.1f}"
+        print(f"{name:20}{run.final_loss:16.4f}{gap:+12.2%}{skipped:9}{cost}")
         losses.plot(*zip(*run.validation.items()), style, label=name, linewidth=2)
     log = runs["float16, optax_mp"].log
     scales.semilogy(log["loss_scale"], base=2, color="C1", label="loss scale")

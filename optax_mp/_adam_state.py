@@ -48,7 +48,7 @@ class AdamState(NamedTuple):
     makes a mismatch an error in a checkpoint library and at trace time.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # optax's name, though tuple has it too
     first_moments: PyTree
     second_moments: PyTree
     by_layout: dict[str, LayoutArrays]

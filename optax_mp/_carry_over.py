@@ -46,13 +46,13 @@ def _histories(state: Any, weights: Leaves) -> dict[str, _History]:
         parts = (unpack(flat, like, places.block) for flat in moments[PACKED])
         moments.update(zip(places.packed, zip(*parts)))
     ages = count - joined_at
-    return {path: _History(*moments[path], age) for path, age in zip(places, ages)}
+    return {path: _History._make((*moments[path], age)) for path, age in zip(places, ages)}
 
 
 def _refilled(node: Any, filled: Any) -> Any:
     """The arrays of `filled` in the boxes of `node`, and on its devices."""
     leaves, treedef = jax.tree.flatten(node)
-    return treedef.unflatten(map(copied_to, jax.tree.leaves(filled), leaves))
+    return jax.tree.unflatten(treedef, map(copied_to, jax.tree.leaves(filled), leaves))
 
 
 def _into_adam(node: Any, count: jax.Array, old: dict[str, _History], weights: Leaves) -> Any:

@@ -73,7 +73,8 @@ def _advance(
     new = times(old, momentum) + placed_like(grad.astype(old.dtype), old)
     if scale is None:
         return new, new, None
-    return new, *automatically(_quantize.encode_signed, new, key, like=(stored, scale))
+    codes, scale = automatically(_quantize.encode_signed, new, key, like=(stored, scale))
+    return new, codes, scale
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -4,6 +4,7 @@ One step maps each singular value s to `a s + b s³ + c s⁵`.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -65,9 +66,9 @@ def _checked_table(given: Any) -> Any:
     )
     try:
         table = table if traced else np.array(table, float)
-        if table.ndim == 2 and table.shape[1] == 3 and table.size:
-            if traced or np.isfinite(table).all():
-                return table
+        triples = table.ndim == 2 and table.shape[1] == 3 and table.size
+        if triples and (traced or np.isfinite(table).all()):
+            return table
     except (TypeError, ValueError):
         pass
     raise ValueError(
@@ -98,7 +99,7 @@ class _Products(NamedTuple):
         if not self.use_symmetry or size < _PANELS * _LEAST_PANEL:
             return self.general(a, b, 1)
         edges = [size * i // _PANELS for i in range(_PANELS + 1)]
-        spans = list(zip(edges, edges[1:]))
+        spans = list(itertools.pairwise(edges))
         panels = [self.general(a[start:end], b[start:], 1) for start, end in spans]
         rows = []
         for i, (start, end) in enumerate(spans):
@@ -131,7 +132,8 @@ def _iterate(x: jax.Array, table: jax.Array, products: _Products) -> jax.Array:
     if x.shape[1] < _GRAM_ASPECT * x.shape[0] or products.dtype.itemsize < 4:
         return lax.scan(lambda x, row: (_apply_steps(x, row[None], products), None), x, table)[0]
     # Rounding gives the Gram matrix negative eigenvalues that grow with each step, so it is
-    # formed anew after the second step, and after every third from there.
+    # formed anew after the second step, and after every third from there. Without that, five
+    # steps are 15% faster, but up to 10% off on a matrix of rank one.
     for rows in jnp.split(table, list(range(2, len(table), 3))):
         x = _apply_steps(x, rows, products)
     return x

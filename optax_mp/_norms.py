@@ -108,7 +108,7 @@ def axis_norms(x: jax.Array, axes: tuple[int, ...]) -> Norm:
 @axis_norms.defjvp
 def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Norm, Norm]:
     norm = axis_norms(*primals, axes)
-    root = _root_tangent(*primals, *tangents, norm).sum(axes, keepdims=True)
+    root = _root_tangent(primals[0], tangents[0], norm).sum(axes, keepdims=True)
     return norm, Norm(root, jnp.zeros_like(norm.unit))
 
 

@@ -42,7 +42,7 @@ def automatically(fn: Callable[..., PyTree], *args: PyTree, like: PyTree) -> PyT
     if not meshes:
         return fn(*args)
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
-    with jax.sharding.use_abstract_mesh(meshes[0]):
+    with jax.sharding.use_abstract_mesh(meshes[0].abstract_mesh):
         return jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=specs)(*args)
 
 

@@ -7,6 +7,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_mp import _checks
+from optax_mp._adam_state import PACKED, LayoutArrays
 from optax_mp._quantize import Grid
 from optax_mp._sharding import fitted
 from optax_mp._trees import PyTree, map_named, named
@@ -15,6 +16,8 @@ from optax_mp._trees import PyTree, map_named, named
 def _owner(path: str, params: dict[str, Any]) -> Any:
     """The parameter whose path is the longest ending of a path in the state, if any."""
     names = path.split("/")
+    if names[-1] in LayoutArrays._fields or PACKED in names:
+        return None
     if names[-1] in Grid._fields:
         names.pop()
     endings = ("/".join(names[start:]) for start in range(len(names)))

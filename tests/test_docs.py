@@ -55,5 +55,6 @@ def test_the_reference_has_every_name_with_its_arguments(name):
 
 
 def test_importing_needs_no_extras():
-    code = "import sys, optax_mp; print(*{'flax', 'matplotlib', 'equinox', 'orbax'} & set(sys.modules))"
+    extras = {"flax", "matplotlib", "equinox", "orbax"}
+    code = f"import sys, optax_mp; print(*{extras} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b""

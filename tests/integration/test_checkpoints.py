@@ -31,7 +31,7 @@ def test_a_resumed_run_continues_bit_for_bit(tx, round_trip):
 @pytest.mark.parametrize("shapes", [{"a": (2, 3), "c": (6,)}, {"a": (3, 2), "b": (6,)}])
 def test_a_packed_state_is_never_scrambled(shapes, round_trip):
     tx, params = omp.adamw(0.1), random_tree({"a": (2, 3), "b": (6,)})
-    with pytest.raises(ValueError, match="float32_64_|first_moments"):
+    with pytest.raises(ValueError, match=r"float32_64_|first_moments"):
         round_trip(run(tx, params, [params])[1], tx.init(random_tree(shapes)))
 
 

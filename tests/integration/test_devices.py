@@ -286,3 +286,9 @@ def test_nnx_annotations(name, kind):
             step(net, optimizer)
     assert distance(nnx.state(net), before) > 0
     assert share_of_one_device(optimizer.opt_state) < 0.15
+
+
+def test_packed_moments_of_a_bare_array_stay_replicated():
+    params = jnp.ones(128, device=NamedSharding(make_mesh("Explicit"), P("x")))
+    shardings = omp.state_shardings(omp.adamw(0.1, moments="int8"), params)
+    assert all(sharding.is_fully_replicated for sharding in jax.tree.leaves(shardings))

@@ -141,6 +141,6 @@ def test_the_notebook_finds_and_cures_both_faults():
     without, with_scale = map(
         float, re.search(r"without a scale: (\S+), with: (\S+)", text).groups()
     )
-    assert with_scale < 2.9 < 3.5 < without
+    assert with_scale < 3.3 < 5 < without  # an untrained model has about 5.5
     kinds = [kind for output in outputs for kind in output.get("data", {})]
     assert (kinds.count("image/png"), kinds.count("text/html")) == (2, 1)

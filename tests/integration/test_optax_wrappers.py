@@ -63,10 +63,7 @@ def test_multi_steps_inside_and_outside():
         masters(inside, [filled(GRADIENTS[0], INF), *GRADIENTS]), expected, rtol=1e-5
     )
     outside = optax.MultiSteps(omp.fp32_master(ADAM), 2)
-    state = outside.init(PARAMS)._replace(acc_grads=filled(GRADIENTS[0], 0))
-    chex.assert_trees_all_close(
-        omp.master_params(*run(outside, PARAMS, GRADIENTS, state)[::-1]), expected, rtol=1e-5
-    )
+    chex.assert_trees_all_close(masters(outside), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("outside", [False, True])
