@@ -23,6 +23,7 @@ bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.step many
 	$(RUN) benchmarks.step few
 	$(RUN) benchmarks.step modes
+	$(RUN) benchmarks.step scaling
 	$(RUN) benchmarks.muon
 	$(RUN) benchmarks.train_step
 	$(RUN) benchmarks.parity

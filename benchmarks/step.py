@@ -110,7 +110,7 @@ def compare_modes(rounds: int) -> None:
 def compare_sizes(rounds: int) -> None:
     pairs = {
         "parameters": {"35M": workloads.gpt(), "354M": workloads.gpt(320000, 60)},
-        "leaves": {"1000": workloads.many(), "10000": workloads.many(10000)},
+        "leaves": {"200": workloads.many(200), "2000": workloads.many(2000)},
     }
     for what, sizes in pairs.items():
         runners = [

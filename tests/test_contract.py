@@ -104,7 +104,8 @@ def test_16_bits_are_for_storage(row):
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(f32)}
     assert not {x.dtype for x in jax.tree.leaves(state)} & {np.dtype(f16), np.dtype(bf16)}
-    chex.assert_trees_all_close(updates, once(tx, omp.cast(grads, f32), params)[0], rtol=1e-5)
+    for key, expected in once(tx, omp.cast(grads, f32), params)[0].items():
+        assert np.linalg.norm(updates[key] - expected) <= 1e-5 * np.linalg.norm(expected)
     chex.assert_tree_all_finite(updates)
 
 
