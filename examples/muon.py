@@ -33,17 +33,15 @@ def main() -> None:
         label, batch_at = f"{name} at {peak:g}, seed {seed}", lambda i: corpus.batch(i, seed)
         return trainer.train(label, params, batch_at, args.steps, state=state, evaluations=20)
 
-    best, seconds, lines = {}, {}, []
+    best, lines = {}, []
     for name in ("AdamW", "Muon"):
         tx = optimizer(name, args.steps)
         trainer = training.Trainer(tx, model.loss_function(size), corpus.validation())
         runs = {peak: train(trainer, name, peak, 0) for peak in RATES}
         peak = min(runs, key=lambda peak: np.nan_to_num(runs[peak].final_loss, nan=np.inf))
         best[name] = [runs[peak], *(train(trainer, name, peak, s) for s in range(1, args.seeds))]
-        # Every run takes the same step, and the fastest was disturbed least.
-        seconds[name] = min(run.step_seconds for run in (*runs.values(), *best[name]))
         losses = ", ".join(f"{peak:g}: {run.final_loss:.4f}" for peak, run in runs.items())
-        lines.append(f"{name} ({seconds[name] * 1e3:.0f} ms a step) by rate: {losses}")
+        lines.append(f"{name} ({runs[peak].step_seconds * 1e3:.0f} ms a step) by rate: {losses}")
 
     print("", *lines, sep="\n")
     for seed, (adamw, muon) in enumerate(zip(best["AdamW"], best["Muon"])):
@@ -58,7 +56,7 @@ def main() -> None:
         for run in seeds:
             steps, loss = np.array(list(run.validation.items())).T
             by_step.plot(steps, loss, color, label=name if run is seeds[0] else None)
-            by_time.plot(steps * seconds[name], loss, color)
+            by_time.plot(steps * run.step_seconds, loss, color)
     by_step.set(xlabel="step", ylabel="validation loss", title="One line a seed")
     by_time.set(xlabel="seconds of training", title="The same runs against time")
     by_step.legend()

@@ -49,19 +49,25 @@ def _sums(x: jax.Array, dtype: np.dtype, axes: Any = None, keepdims: bool = Fals
     return jnp.stack([s.sum(axes, keepdims=keepdims) for s in _squares(x, dtype)], axis=-1)
 
 
-def _tile_sums(tiles: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+def _tile_sums(tiles: list[jax.Array]) -> list[jax.Array]:
     """The sums over axis 1 of 3, for XLA's CPU back end, which writes a plain sum's input out.
 
     A reduce with several outputs fuses with its producer instead. Over a short axis that is not
     the last, it is also vectorized and loses no accuracy.
     """
-    zeros = [dtype.type(0)] * 3
-    return lax.reduce(_squares(tiles, dtype), zeros, lambda a, b: list(map(lax.add, a, b)), [1])
+    zeros = [tile.dtype.type(0) for tile in tiles]
+    return lax.reduce(tiles, zeros, lambda a, b: list(map(lax.add, a, b)), [1])
 
 
 def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    flat, whole = x.reshape(-1), x.size - x.size % _TILE_SIZE
-    sums = jnp.stack([s.sum() for s in _tile_sums(flat[:whole].reshape(-1, *_TILE), dtype)])
+    flat, whole = x.reshape(-1), x.size - x.size % (2 * _TILE_SIZE)
+    pairs = flat[:whole].reshape(-1, 2, *_TILE)
+    if x.dtype == jnp.float16:
+        # Its squares always fit: the plain sum is tiny only if zero, and inf only if x is.
+        halves = _tile_sums([jnp.square(pairs[:, i].astype(dtype)) for i in range(2)])
+        sums = jnp.full(3, halves[0].sum() + halves[1].sum())
+    else:
+        sums = jnp.stack([s.sum() for s in _tile_sums(_squares(pairs.reshape(-1, *_TILE), dtype))])
     return sums + _sums(flat[whole:], dtype) if whole < x.size else sums
 
 
@@ -74,7 +80,7 @@ def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
     """One reduction for all the leaves, instead of one each."""
     reals = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves]
     tiles = pack(reals, _SMALL_BLOCK, dtype).reshape(-1, _TILE[0], _SMALL_BLOCK // _TILE[0])
-    rows = jnp.stack([s.sum(1) for s in _tile_sums(tiles, dtype)], axis=-1)
+    rows = jnp.stack([s.sum(1) for s in _tile_sums(_squares(tiles, dtype))], axis=-1)
     owners = block_owners([x.size for x in leaves], _SMALL_BLOCK)
     return jax.ops.segment_sum(rows, owners, len(leaves), indices_are_sorted=True)
 

@@ -38,7 +38,9 @@ def test_many_bfloat16_leaves():
     assert omp.stats(state)["grad_norm"] == 20
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(f16, 1), (bf16, 1e30), (f32, 1e-30)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(f16, 1), (f16, 1e4), (f16, 1e-7), (bf16, 1e30), (f32, 1e-30)]
+)
 def test_large_and_small_leaves_keep_their_own_norms(dtype, size):
     grads = random_tree({"a": (1001, 1003), "b": (70,), "c": (8192,), "d": ()})
     grads = jax.tree.map(lambda x: (x * size).astype(dtype), grads)
