@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from optax_mp._checks import Number
+from optax_mp._checks import OTHER_TREE, Number
 from optax_mp._norms import Norm, leaf_norms, total
 from optax_mp._trees import Leaves, path_id, times
 
@@ -57,8 +57,7 @@ def record(
     if culprits.shape != verdict.culprits.shape:
         raise ValueError(
             f"The state was made for {culprits.size} floating leaves, but the gradients have "
-            f"{verdict.culprits.size}. Call init with these parameters, or move a run to changed "
-            "parameters with optax_mp.carry_over."
+            f"{verdict.culprits.size}. {OTHER_TREE}"
         )
     return (
         jnp.where(verdict.overflow, optax.safe_increment(in_all), in_all),
