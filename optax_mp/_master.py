@@ -45,7 +45,7 @@ def _like(new: Any, old: Any) -> Any:
 @jax.jit
 def _move(weight: jax.Array, master: jax.Array, update: jax.Array, key: Any) -> jax.Array:
     """The new master or, given a key, its stochastic rounding."""
-    master = placed_like(master + update.astype(master.dtype), weight)
+    master = master + placed_like(update.astype(master.dtype), master)
     if key is None:
         return master
     return _rounding.stochastic(master, weight.dtype, _rounding.noise_like(master, key))
@@ -66,7 +66,8 @@ def _difference(weight: jax.Array, target: jax.Array, ran: Any) -> jax.Array:
     rounded = (
         widen(target) if formats.is_narrow(target) else _rounding.nearest(target, weight.dtype)
     )
-    return jnp.where(ran & jnp.isfinite(widen(weight)), -(widen(weight) - rounded), -0.0)
+    difference = -(widen(weight) - placed_like(rounded, weight))
+    return jnp.where(ran & jnp.isfinite(widen(weight)), difference, -0.0)
 
 
 class Masters(NamedTuple):
@@ -153,6 +154,7 @@ class Masters(NamedTuple):
             """Where each 16-bit leaf goes and each wider leaf's update, then the inner state."""
             grads, extra = inputs()
             masters = {path: formats.read(x, kept.get(path)) for path, x in weights.items()}
+            grads = {path: placed_like(x, masters[path]) for path, x in grads.items()}
             updates, inner_state = self.inner.update(
                 mirror(params, grads), state.inner_state, mirror(params, masters), **extra
             )

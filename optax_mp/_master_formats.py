@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp import _rounding
+from optax_mp._sharding import placed_like
 from optax_mp._trees import widen
 
 MODES = ("full", "remainder", "stochastic")
@@ -38,6 +39,7 @@ def read(weight: jax.Array, kept: jax.Array | None) -> jax.Array:
     """The master. Where the stored weight is no longer its rounding, the stored weight wins."""
     if kept is None:
         return widen(weight)
+    weight = placed_like(weight, kept)
     if kept.dtype == jnp.int16:
         return _rounding.join(weight, kept)
     return jnp.where(_rounding.nearest(kept, weight.dtype) == widen(weight), kept, widen(weight))

@@ -70,7 +70,7 @@ def _advance(
 ) -> tuple[jax.Array, jax.Array, Any]:
     """The new momentum, and what to store for it."""
     old = load_momentum(stored, scale)
-    new = times(old, momentum) + placed_like(grad.astype(old.dtype), old)
+    new = times(old, momentum) + grad.astype(old.dtype)
     if scale is None:
         return new, new, None
     codes, scale = automatically(_quantize.encode_signed, new, key, like=(stored, scale))
@@ -159,6 +159,7 @@ class MuonRule(NamedTuple):
         count, updates = optax.safe_increment(state.muon_count), {}
         for path, grad in grads.items():
             key = salt(count, path_id(path)) if path in scales else None
+            grad = placed_like(grad, stored[path])
             new, stored[path], scale = _advance(
                 stored[path], scales.get(path), grad, self.momentum, key
             )

@@ -74,7 +74,9 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
         master = copied_to(given[path].astype(wide_dtype(weight.dtype)), weight, cast=False)
         if formats.is_narrow(weight):
             dtype = kept[path].dtype if path in kept else None
-            master, new_kept[path] = formats.write(master, weight.dtype, dtype)
+            master, beside = formats.write(master, weight.dtype, dtype)
+            if path in kept:
+                new_kept[path] = copied_to(beside, kept[path])
         new_weights[path] = master
 
     def load(labels: tuple, node: Any) -> Any:

@@ -288,6 +288,32 @@ def test_nnx_annotations(name, kind):
     assert share_of_one_device(optimizer.opt_state) < 0.15
 
 
+@pytest.mark.parametrize("name", ["adamw", "muon", "int8"])
+def test_a_sharded_state_beside_replicated_weights(name):
+    tx, mesh = OPTIMIZERS[name], make_mesh("Explicit")
+    state, gradients = tx.init(place(PARAMS, mesh)), [place(g, mesh, {}) for g in GRADIENTS]
+    params, state = run(tx, place(PARAMS, mesh, {}), gradients, state)
+    params, state = omp.with_master_params(state, params, omp.master_params(state, params))
+    state = omp.carry_over(state, params, tx.init(place(PARAMS, mesh)), params)
+    assert share_of_one_device(params) == 1
+    assert share_of_one_device(state) < 0.14
+    assert distance(movement(params, state), on_one_device(name)) < (
+        5e-3 if name == "int8" else 1e-4
+    )
+
+
+def test_nnx_optimizer_sharding():
+    with jax.set_mesh(make_mesh("Explicit")):
+        metadata = dict(out_sharding=(None, None), optimizer_sharding=("x", None))
+        net = nnx.Linear(512, 512, kernel_metadata=metadata, param_dtype=bf16, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(net, OPTIMIZERS["adamw"], wrt=nnx.Param)
+        before = jax.device_get(nnx.as_pure(nnx.state(net)))
+        nnx.jit(lambda net, optimizer: optimizer.update(net, nnx.state(net)))(net, optimizer)
+    assert distance(nnx.state(net), run(OPTIMIZERS["adamw"], before, [before])[0]) < 1e-3
+    assert share_of_one_device(nnx.state(net)) == 1
+    assert share_of_one_device(optimizer.opt_state) < 0.15
+
+
 def test_packed_moments_of_a_bare_array_stay_replicated():
     params = jnp.ones(128, device=NamedSharding(make_mesh("Explicit"), P("x")))
     shardings = omp.state_shardings(omp.adamw(0.1, moments="int8"), params)
