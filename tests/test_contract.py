@@ -172,6 +172,12 @@ def test_hyperparameters_can_be_injected(row):
     assert distance(actual, run(build(row), params, gradients)[0]) < 1e-3
 
 
+def test_multi_steps_waits_for_the_window(row):
+    params = random_tree(SHAPES, bf16)
+    updates, _ = once(optax.MultiSteps(build(row), 2), params)
+    np.testing.assert_array_equal(vector(updates), 0)
+
+
 def test_vmap_and_finite_derivatives(row):
     tx, params = build(row), random_tree(SHAPES) | random_tree({"half": (3,)}, bf16)
 

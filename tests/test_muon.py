@@ -10,7 +10,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import optax_mp as omp
 from tests import reference
-from tests.helpers import arr, bf16, distance, f16, f32, once, random_tree, run, stream
+from tests.helpers import apply, arr, bf16, distance, f16, f32, once, random_tree, run, stream
 
 TABLES = {"keller": reference.KELLER, "polar_express": reference.POLAR_EXPRESS}
 
@@ -91,6 +91,19 @@ def test_matches_optax_without_nesterov():
     chex.assert_trees_all_close(
         *(run(tx, params, stream(params, 3))[0] for tx in (ours, theirs)), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("normuon", [False, True])
+def test_reaches_a_complex_target(normuon):
+    target = {"kernel": jnp.array([[2j, -1, 0], [1 - 1j, 0.5, 3]]), "bias": jnp.array([1j, -2])}
+    tx = omp.muon(optax.cosine_decay_schedule(0.1, 600), scale="match_adamw", normuon=normuon)
+
+    def step(carry, _):
+        return apply(tx, *carry, optax.tree.sub(carry[0], target)), None
+
+    start = optax.tree.zeros_like(target)
+    (end, _), _ = jax.lax.scan(step, (start, tx.init(start)), length=600)
+    chex.assert_trees_all_close(end, target, atol=0.01)
 
 
 def test_links_leave_vectors_alone_and_adamw_can_be_replaced():
