@@ -10,6 +10,7 @@ import optax
 
 from optax_mp import _adam_state, _checks, _quantize
 from optax_mp._adam_state import PACKED, AdamState, Moments
+from optax_mp._backend import fence
 from optax_mp._checks import Number
 from optax_mp._descent import descend, widened
 from optax_mp._layout import Packing
@@ -126,10 +127,11 @@ def scale_by_adam(
         }
         if places.packed:
             small = [leaves[path] for path in places.packed]
-            rows = pack(small, places.block, np.dtype(np.float32))
-            first, second = (x.reshape(rows.shape) for x in step(PACKED, rows.reshape(-1)))
+            flat = pack(small, places.block, np.dtype(np.float32))
             owners = block_owners([x.size for x in small], places.block)
-            direction = _direction(first, second, gains[~is_own][owners, None], eps)
+            # Unfenced, the powers would be taken for each block, not for each leaf.
+            by_block = fence(gains[~is_own], count)[owners]
+            direction = _direction(*step(PACKED, flat), by_block.repeat(places.block, 0), eps)
             updates.update(zip(places.packed, unpack(direction, small, places.block)))
         state = _adam_state.write(state._replace(count=count), places, stored, joined_at)
         return as_updates(grads, updates, params), state

@@ -22,7 +22,7 @@ def on_one_cpu(*args: Any, cpu: Callable[..., T], default: Callable[..., T]) -> 
     return by_platform(*args, cpu=cpu, default=default)
 
 
-def opaque(value: np.generic) -> jax.Array:
+def opaque(value: np.generic | np.ndarray) -> jax.Array:
     """A constant that XLA's algebraic simplifier can't see."""
     return lax.optimization_barrier(value)
 

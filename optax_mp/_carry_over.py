@@ -67,7 +67,7 @@ def _into_adam(node: Any, count: jax.Array, old: dict[str, _History], weights: L
         small = [
             copied_to(moment[path], stored[PACKED].first, cast=False) for path in places.packed
         ]
-        moment[PACKED] = pack(small, places.block, np.dtype(np.float32)).reshape(-1)
+        moment[PACKED] = pack(small, places.block, np.dtype(np.float32))
     for path, like in stored.items():
         pair = [copied_to(moment[path], like.first, cast=False) for moment in (first, second)]
         if like.grid is None:

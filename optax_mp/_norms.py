@@ -4,7 +4,9 @@ The squares are summed at three scales at once, and the sum that neither overflo
 underflowed is used (Blue, 1978, without the branches).
 """
 
+import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from optax_mp._trees import real_dtype, times, widen
 # Powers of two: the unit of the small sum, the unit of the large sum, and the least plain sum
 # that can have lost nothing of note to underflow.
 _EXPONENTS = {4: (-90, 80, -60), 8: (-700, 600, -600)}
-_TILE = (16, 64)  # LLVM unrolls a reduction of 16, but not of 32, which takes three times as long
+_TILE = (16, 16)  # LLVM unrolls a reduction of 16, but not of 32, which takes three times as long
 _TILE_SIZE = _TILE[0] * _TILE[1]
 _SMALL = 8192
 _SMALL_BLOCK = 64
@@ -77,9 +79,14 @@ def _large_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
-    """One reduction for all the leaves, instead of one each."""
-    reals = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in leaves]
-    tiles = pack(reals, _SMALL_BLOCK, dtype).reshape(-1, _TILE[0], _SMALL_BLOCK // _TILE[0])
+    """One reduction for all the leaves, which have one dtype, instead of one each."""
+    if leaves[0].dtype == jnp.bfloat16:
+        # XLA's CPU back end would launch a kernel to widen each leaf, but not to move its bits.
+        bits = [lax.bitcast_convert_type(x, np.uint16) for x in leaves]
+        flat = pack(bits, _SMALL_BLOCK, bits[0].dtype).view(jnp.bfloat16)
+    else:
+        flat = pack(leaves, _SMALL_BLOCK, leaves[0].dtype)
+    tiles = flat.reshape(-1, _TILE[0], _SMALL_BLOCK // _TILE[0])
     rows = jnp.stack([s.sum(1) for s in _tile_sums(_squares(tiles, dtype))], axis=-1)
     owners = block_owners([x.size for x in leaves], _SMALL_BLOCK)
     return jax.ops.segment_sum(rows, owners, len(leaves), indices_are_sorted=True)
@@ -121,13 +128,15 @@ def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple
 @jax.custom_jvp
 def _leaf_norms(leaves: list[jax.Array]) -> Norm:
     dtype = max((real_dtype(x.dtype) for x in leaves), default=np.dtype(np.float32))
-    small = [i for i, x in enumerate(leaves) if x.size < _SMALL]
-    large = [i for i, x in enumerate(leaves) if x.size >= _SMALL]
-    sums = [_small_sums([leaves[i] for i in small], dtype)] if small else []
+    small, large = collections.defaultdict(list), []
+    for index, x in enumerate(leaves):
+        (small[x.dtype] if x.size < _SMALL else large).append(index)
+    sums = [_small_sums([leaves[i] for i in alike], dtype) for alike in small.values()]
     sums += [_large_sums(leaves[i], dtype)[None] for i in large]
     if not sums:
         return _from_sums(jnp.zeros((0, 3), dtype))
-    return _from_sums(jnp.concatenate(sums)[np.argsort(small + large)])
+    order = np.argsort([*itertools.chain(*small.values()), *large])
+    return _from_sums(jnp.concatenate(sums)[order])
 
 
 @_leaf_norms.defjvp

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from optax_mp._backend import fence
+from optax_mp._backend import opaque
 from optax_mp._sharding import placed_like, replicated
 
 
@@ -28,29 +28,30 @@ def block_owners(sizes: Sequence[int], block: int) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def pack(arrays: Sequence[jax.Array], block: int, dtype: np.dtype) -> jax.Array:
-    """The arrays in rows of `block` elements, each padded with zeros to whole rows."""
+    """The arrays end to end, each padded with zeros to a multiple of `block` elements."""
 
     def padded(x: jax.Array) -> jax.Array:
         x = lax.convert_element_type(lax.reshape(replicated(x), (x.size,)), dtype)
         missing = -x.size % block
         return lax.pad(x, np.zeros((), dtype), [(0, missing, 0)]) if missing else x
 
-    return lax.concatenate([padded(x) for x in arrays], 0).reshape(-1, block)
+    return lax.concatenate([padded(x) for x in arrays], 0)
 
 
-def _hidden(indices: Sequence[int], beside: jax.Array) -> list[np.int32]:
-    # Identical kernels compile once, but a constant index would make each leaf's kernel unique.
-    return fence([np.int32(index) for index in indices], beside)
+def _hidden(index: int) -> jax.Array:
+    """An index that the kernel which reads it takes as an argument.
+
+    Identical kernels compile once. XLA would inline a scalar, and make each leaf's kernel unique.
+    """
+    return lax.index_in_dim(opaque(np.array([index, 0], np.int32)), 0, keepdims=False)
 
 
 @functools.partial(jax.jit, static_argnums=2, keep_unused=True)  # `like` brings the devices
-def unpack(rows: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.Array]:
+def unpack(flat: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.Array]:
     """The inverse of `pack`, for arrays with the shapes and shardings of `like`."""
-    flat = rows.reshape(-1)
-    starts = _hidden(offsets([x.size for x in like], block)[:-1], flat)
     parts = (
-        lax.dynamic_slice(flat, [start], [x.size], allow_negative_indices=False)
-        for start, x in zip(starts, like)
+        lax.dynamic_slice(flat, [_hidden(start)], [x.size], allow_negative_indices=False)
+        for start, x in zip(offsets([x.size for x in like], block), like)
     )
     return [placed_like(lax.reshape(part, x.shape), x) for part, x in zip(parts, like)]
 
@@ -58,8 +59,7 @@ def unpack(rows: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.A
 @jax.jit
 def unstack(array: jax.Array) -> list[jax.Array]:
     """The rows of `array`, for kernels that are alike but for their row."""
-    rows = _hidden(range(len(array)), array) if len(array) else []
     return [
-        lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
-        for row in rows
+        lax.dynamic_index_in_dim(array, _hidden(row), keepdims=False, allow_negative_indices=False)
+        for row in range(len(array))
     ]
