@@ -99,15 +99,12 @@ class _Products(NamedTuple):
         if not self.use_symmetry or size < _PANELS * _LEAST_PANEL:
             return self.general(a, b, 1)
         edges = [size * i // _PANELS for i in range(_PANELS + 1)]
-        spans = list(itertools.pairwise(edges))
-        panels = [self.general(a[start:end], b[start:], 1) for start, end in spans]
-        rows = []
-        for i, (start, end) in enumerate(spans):
-            mirrored = [
-                jnp.conj(panels[j][:, start - edges[j] : end - edges[j]]).T for j in range(i)
-            ]
-            rows.append(jnp.concatenate([*mirrored, panels[i]], axis=1))
-        return jnp.concatenate(rows)
+        left, right = ([x[start:end] for start, end in itertools.pairwise(edges)] for x in (a, b))
+        blocks = {}
+        for i, j in itertools.combinations_with_replacement(range(_PANELS), 2):
+            block = self.general(left[i], right[j], 1)
+            blocks[j, i], blocks[i, j] = jnp.conj(block).T, block
+        return jnp.block([[blocks[i, j] for j in range(_PANELS)] for i in range(_PANELS)])
 
 
 def _apply_steps(x: jax.Array, rows: jax.Array, products: _Products) -> jax.Array:
@@ -129,11 +126,12 @@ def _apply_steps(x: jax.Array, rows: jax.Array, products: _Products) -> jax.Arra
 
 
 def _iterate(x: jax.Array, table: jax.Array, products: _Products) -> jax.Array:
+    x = normalized(x, axis_norms(x, (0, 1)))
     if x.shape[1] < _GRAM_ASPECT * x.shape[0] or products.dtype.itemsize < 4:
         return lax.scan(lambda x, row: (_apply_steps(x, row[None], products), None), x, table)[0]
     # Rounding gives the Gram matrix negative eigenvalues that grow with each step, so it is
     # formed anew after the second step, and after every third from there. Without that, five
-    # steps are 15% faster, but up to 10% off on a matrix of rank one.
+    # steps are 15% faster, but up to 9% off on a large matrix of rank one.
     for rows in jnp.split(table, list(range(2, len(table), 3))):
         x = _apply_steps(x, rows, products)
     return x
@@ -141,15 +139,16 @@ def _iterate(x: jax.Array, table: jax.Array, products: _Products) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _orthogonalize(stack: jax.Array, table: jax.Array, dtype: np.dtype | None) -> jax.Array:
-    stack = normalized(stack, axis_norms(stack, (1, 2)))
     table = table.astype(real_dtype(stack.dtype))
     chosen = stack.dtype if jnp.iscomplexobj(stack) else dtype
 
     def on_cpu(stack: jax.Array) -> jax.Array:
-        # One matrix at a time stays in the cache, and is large enough for all cores.
         products = _Products(stack.dtype if chosen is None else chosen, use_symmetry=True)
-        batch = None if stack.shape[1] >= _PANELS * _LEAST_PANEL else len(stack)
-        return lax.map(lambda x: _iterate(x, table, products), stack, batch_size=batch)
+        iterate = functools.partial(_iterate, table=table, products=products)
+        if stack.shape[1] < _PANELS * _LEAST_PANEL:
+            return jax.vmap(iterate)(stack)
+        # One matrix at a time stays in the cache. Unlike lax.map, this needs no second stack.
+        return lax.fori_loop(0, len(stack), lambda i, xs: xs.at[i].set(iterate(xs[i])), stack)
 
     def elsewhere(stack: jax.Array) -> jax.Array:
         default = np.dtype(jnp.bfloat16) if stack.dtype == jnp.float32 else stack.dtype
