@@ -42,6 +42,17 @@ def fence(values: T, beside: jax.Array) -> T:
     return on_one_cpu(values, first, cpu=hidden, default=lambda values, _: values)
 
 
+def reduce_together(
+    arrays: list[jax.Array], identity: np.generic, combine: Callable[..., jax.Array], axis: int
+) -> list[jax.Array]:
+    """One reduction over several arrays of one shape.
+
+    XLA's CPU back end writes a plain reduction's input to memory, but fuses this with its producer.
+    """
+    starts = [identity] * len(arrays)
+    return lax.reduce(arrays, starts, lambda a, b: list(map(combine, a, b)), [axis])
+
+
 def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """`lax.cond`, which outside `jit` would compile both branches again on every call."""
     if not isinstance(predicate, jax.core.Tracer):

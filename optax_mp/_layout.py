@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optax_mp import _checks, _quantize
 from optax_mp._packing import offsets
-from optax_mp._tables import Report, Table, shape_text
+from optax_mp._tables import PathReport, Table, shape_text
 from optax_mp._trees import PyTree, real_dtype, trainable, wide_dtype
 
 MOMENTS = ("float32", "int8")
@@ -26,7 +26,7 @@ class Slot(NamedTuple):
     dtype: np.dtype
 
 
-class Layout(Report, Mapping[str, Slot]):
+class Layout(PathReport[Slot]):
     """A mapping from each leaf's path to its `Slot`. `layout` makes one."""
 
     def __init__(
@@ -36,19 +36,11 @@ class Layout(Report, Mapping[str, Slot]):
         self.block = alignment if moments == "int8" else alignment // 4
         *starts, self.packed_size = offsets([leaves[path].size for path in packed], self.block)
         start_of = dict(zip(packed, starts))
-        self._slots = {
+        slots = {
             path: Slot(start_of.get(path), x.size, x.shape, wide_dtype(x.dtype))
             for path, x in leaves.items()
         }
-
-    def __getitem__(self, path: str) -> Slot:
-        return self._slots[path]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._slots)
-
-    def __len__(self) -> int:
-        return len(self._slots)
+        super().__init__(slots)
 
     @property
     def fingerprint(self) -> str:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._backend import on_one_cpu, opaque
+from optax_mp._backend import on_one_cpu, opaque, reduce_together
 from optax_mp._packing import block_owners, pack
 from optax_mp._trees import real_dtype, times, widen
 
@@ -52,13 +52,8 @@ def _sums(x: jax.Array, dtype: np.dtype, axes: Any = None, keepdims: bool = Fals
 
 
 def _tile_sums(tiles: list[jax.Array]) -> list[jax.Array]:
-    """The sums over axis 1 of 3, for XLA's CPU back end, which writes a plain sum's input out.
-
-    A reduce with several outputs fuses with its producer instead. Over a short axis that is not
-    the last, it is also vectorized and loses no accuracy.
-    """
-    zeros = [tile.dtype.type(0) for tile in tiles]
-    return lax.reduce(tiles, zeros, lambda a, b: list(map(lax.add, a, b)), [1])
+    """The sums over axis 1 of 3. A short axis that is not the last is vectorized, and accurate."""
+    return reduce_together(tiles, tiles[0].dtype.type(0), lax.add, 1)
 
 
 def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -128,7 +123,8 @@ def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple
 @jax.custom_jvp
 def _leaf_norms(leaves: list[jax.Array]) -> Norm:
     dtype = max((real_dtype(x.dtype) for x in leaves), default=np.dtype(np.float32))
-    small, large = collections.defaultdict(list), []
+    small: dict[np.dtype, list[int]] = collections.defaultdict(list)
+    large: list[int] = []
     for index, x in enumerate(leaves):
         (small[x.dtype] if x.size < _SMALL else large).append(index)
     sums = [_small_sums([leaves[i] for i in alike], dtype) for alike in small.values()]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._backend import fence
+from optax_mp._backend import fence, reduce_together
 from optax_mp._packing import round_up
 from optax_mp._rounding import dither_like, from_bits, mix, to_bits
 from optax_mp._sharding import zeros_beside
@@ -70,16 +70,9 @@ def ungrouped(groups: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return groups.reshape(*groups.shape[:-2], -1)[..., : _rows(shape)[-1]].reshape(shape)
 
 
-def _greatest(*values: jax.Array) -> list[jax.Array]:
-    """Each group's greatest in each of several int32 arrays, in one pass.
-
-    XLA's CPU back end fuses a reduce with its producer only if it has several outputs, and
-    vectorizes it only on integers.
-    """
-    lowest = [np.int32(-(2**31))] * len(values)
-    return lax.reduce(
-        list(values), lowest, lambda a, b: list(map(lax.max, a, b)), [values[0].ndim - 1]
-    )
+def _greatest(*bits: jax.Array) -> list[jax.Array]:
+    """Each group's greatest in each array. On a CPU, only an integer maximum is vectorized."""
+    return reduce_together(list(bits), np.int32(-(2**31)), lax.max, bits[0].ndim - 1)
 
 
 def _magnitude(x: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Which leaves go to Muon, and as what matrix."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from optax.contrib import MuonDimensionNumbers
 
 from optax_mp import _checks
 from optax_mp._matrices import Fold
-from optax_mp._tables import Report, Table, shape_text
+from optax_mp._tables import PathReport, Table, shape_text
 from optax_mp._trees import PyTree, trainable
 
 RouteSpec = Mapping[str, str | MuonDimensionNumbers] | None
@@ -32,20 +32,8 @@ class Route(NamedTuple):
         return f"muon {shape_text(matrix)}" + (f", {count} of them" if count > 1 else "")
 
 
-class Routes(Report, Mapping[str, Route]):
+class Routes(PathReport[Route]):
     """A mapping from each leaf's path to its route. `muon_routes` makes one."""
-
-    def __init__(self, routes: dict[str, Route]) -> None:
-        self._routes = routes
-
-    def __getitem__(self, path: str) -> Route:
-        return self._routes[path]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._routes)
-
-    def __len__(self) -> int:
-        return len(self._routes)
 
     @property
     def folds(self) -> dict[str, Fold]:

@@ -2,9 +2,10 @@
 
 import abc
 import html
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+T = TypeVar("T")
 _MAX_ROWS = 40
 
 
@@ -62,3 +63,19 @@ class Report(abc.ABC):
             f"<tbody>{''.join(row(cells, 'td') for cells in table.rows)}</tbody>"
             f"</table></div><p>{html.escape(table.summary)}</p>"
         )
+
+
+class PathReport(Report, Mapping[str, T]):
+    """A report that also maps each leaf's path to its entry."""
+
+    def __init__(self, entries: dict[str, T]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, path: str) -> T:
+        return self._entries[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
