@@ -1,6 +1,7 @@
 """Muon's step on one GPT-2 block, beside optax.contrib.muon and torch.optim.Muon."""
 
 import argparse
+import timeit
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,6 +31,18 @@ def distance_from_one(tx: optax.GradientTransformation, params: Any, grads: Any)
     return float(np.sqrt(np.mean((np.concatenate(values) - 1) ** 2)))
 
 
+def torch_runner(params: Any, grads: Any) -> harness.Runner:
+    """Timed only once if a step takes long, as it does on a CPU without bfloat16 products."""
+    from benchmarks import torch_peer
+
+    peer = torch_peer.Muon(params, grads, RATE)
+    name = f"torch.optim.Muon (bfloat16, {torch_peer.DEVICE})"
+    runner = harness.Runner(name, peer.step, lambda: torch_peer.arrays(peer.weights))
+    if (seconds := timeit.timeit(peer.step, number=1)) > 10:
+        runner.times.append(seconds)
+    return runner
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
@@ -49,12 +62,8 @@ def main() -> None:
         for name, tx in optimizers.items()
     ]
     if harness.HAS_TORCH:
-        from benchmarks import torch_peer
-
-        peer = torch_peer.Muon(params, grads, RATE)
-        name = f"torch.optim.Muon (bfloat16, {torch_peer.DEVICE})"
-        runners.append(harness.Runner(name, peer.step, lambda: torch_peer.arrays(peer.weights)))
-    harness.race(runners, args.rounds)
+        runners.append(torch_runner(params, grads))
+    harness.race([runner for runner in runners if not runner.times], args.rounds)
     harness.report("muon", runners, runners[0])
     harness.check_agreement(runners[:2], params, 1e-2)
     theirs, _, fast = (distance_from_one(tx, params, grads) for tx in optimizers.values())

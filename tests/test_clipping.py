@@ -54,6 +54,13 @@ def test_large_and_small_leaves_keep_their_own_norms(dtype, size):
     np.testing.assert_allclose(state.input_norm, reference.norm(*grads.values()), rtol=2e-6)
 
 
+def test_leaves_of_interleaved_dtypes_keep_their_own_norms():
+    kinds = [(bf16, 4), (f32, 9), (f16, 100**2), (bf16, 81), (f16, 25), (f32, 49), (bf16, 36)]
+    grads = [jnp.ones(size, dtype) for dtype, size in kinds]
+    updates, _ = once(omp.clip_by_leaf_norm(1.0), grads)
+    np.testing.assert_allclose([1 / x[-1] for x in updates], [2, 3, 100, 9, 5, 7, 6], rtol=1e-6)
+
+
 @pytest.mark.parametrize("factory", CLIPPERS.values(), ids=CLIPPERS)
 def test_limits(factory):
     update, weights = (

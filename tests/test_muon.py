@@ -31,6 +31,14 @@ def test_newton_schulz_matches_float64(shape, name):
         assert distance(actual, reference.newton_schulz(x, TABLES[name])) < 1e-3
 
 
+def test_the_derivative_through_a_stack_of_large_matrices():
+    stack, direction, probe = np.random.default_rng(0).normal(size=(3, 2, 384, 390))
+    ends = [[reference.newton_schulz(x) for x in stack + h * direction] for h in (1e-6, -1e-6)]
+    gradient = jax.grad(lambda x: jnp.vdot(omp.newton_schulz(x), arr(probe)))(arr(stack))
+    expected = np.vdot(np.subtract(*ends), probe) / 2e-6
+    assert np.vdot(gradient, direction) == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize("steps", [1, 3, 12])
 def test_steps_and_tables(steps):
     x, table = matrices((8, 30))[0], [reference.KELLER[0], (1.875, -1.25, 0.375)]
