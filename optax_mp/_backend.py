@@ -27,6 +27,7 @@ def opaque(value: np.generic | np.ndarray) -> jax.Array:
     return lax.optimization_barrier(value)
 
 
+@jax.jit
 def fence(values: T, beside: jax.Array) -> T:
     """`values`, which the CPU compiler must put in memory, and can't fuse into their readers.
 
