@@ -167,6 +167,8 @@ class Masters(NamedTuple):
                 else:
                     key = None if path in kept else _rounding.salt(self.seed, count, path_id(path))
                     moved[path] = _move(weight, masters[path], updates[path], key)
+                    if path in kept and path not in full:
+                        moved[path] = formats.reachable(weight, moved[path])
             return moved, jax.tree.map(_like, inner_state, state.inner_state)
 
         # One cond around the whole step lets XLA update the state in place; `where` would not.

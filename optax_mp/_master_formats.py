@@ -45,6 +45,18 @@ def read(weight: jax.Array, kept: jax.Array | None) -> jax.Array:
     return jnp.where(_rounding.nearest(kept, weight.dtype) == widen(weight), kept, widen(weight))
 
 
+@jax.jit
+def reachable(weight: jax.Array, master: jax.Array) -> jax.Array:
+    """`master`, unless a float32 update can't take `weight` to its rounding: then where it lands.
+
+    That needs a step that cancels 16 bits of the weight. `read` settles it for a full master, but
+    a remainder would be joined to the wrong weight.
+    """
+    start, rounded = widen(placed_like(weight, master)), _rounding.nearest(master, weight.dtype)
+    landed = _rounding.nearest(start + (rounded - start), weight.dtype)
+    return _rounding.straight_through(master, jnp.where(landed == rounded, master, landed))
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def write(
     master: jax.Array, dtype: np.dtype, kept: np.dtype | None

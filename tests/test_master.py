@@ -127,6 +127,16 @@ def test_remainder_gives_the_bits_of_full_masters():
     assert_same_bits(*results)
 
 
+def test_remainder_and_full_agree_where_a_step_nearly_cancels_the_weight():
+    weights, results = jnp.ones(1000, bf16), []
+    left = np.linspace(1e-6, 1e-5, 1000)  # too fine for a float32 difference from one
+    for master in ("full", "remainder"):
+        tx = omp.mixed_precision(optax.sgd(0.3), master=master)
+        results.append(omp.master_params(*run(tx, weights, [arr((1 - left) / 0.3)])[::-1]))
+    assert_same_bits(*results)
+    np.testing.assert_allclose(results[1], left, atol=2e-7)
+
+
 def test_remainder_ties_round_away_from_zero():
     tx, masters = WRAPPERS["remainder"](optax.sgd(0.1)), arr([1 + 2**-8, -1 - 2**-8])
     weights = arr([0, 0], bf16)
