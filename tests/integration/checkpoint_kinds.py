@@ -3,10 +3,13 @@
 A committed fixture is never written again: a later version must open it, or migrate it.
 """
 
+import pickle
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from flax import serialization
 
 import optax_mp as omp
@@ -31,6 +34,12 @@ KINDS = {
     ),
     "muon-int8": omp.mixed_precision(omp.muon(RATE, moments="int8")),
     "flat": optax.chain(SCALER, omp.clip_by_leaf_norm(1.0), omp.fp32_master(omp.adamw(RATE))),
+    # These hold every argument with a numeric default, so a new one would change their state.
+    "injected-adamw": omp.mixed_precision(
+        optax.inject_hyperparams(omp.adamw)(RATE),
+        loss_scale=optax.inject_hyperparams(omp.dynamic_loss_scale)(8.0),
+    ),
+    "injected-muon": omp.mixed_precision(optax.inject_hyperparams(omp.muon)(RATE)),
 }
 
 
@@ -59,10 +68,18 @@ def target(tx, params=None):
     return params, tx.init(params)
 
 
+def write_missing(kind, tx):
+    saved = first_part(tx)
+    if not (path := FOLDER / f"{kind}.msgpack").exists():
+        later = omp.master_params(*second_part(tx, *saved)[::-1])
+        path.write_bytes(serialization.to_bytes({"saved": saved, "later": later}))
+    if not (path := FOLDER / f"{kind}.pickle").exists():
+        path.write_bytes(pickle.dumps(jax.device_get(saved)))
+    if not (path := FOLDER / f"{kind}.orbax").exists():
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(path, saved)
+
+
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
     for kind, tx in KINDS.items():
-        if not (path := FOLDER / f"{kind}.msgpack").exists():
-            saved = first_part(tx)
-            later = omp.master_params(*second_part(tx, *saved)[::-1])
-            path.write_bytes(serialization.to_bytes({"saved": saved, "later": later}))
+        write_missing(kind, tx)

@@ -1,3 +1,5 @@
+import pickle
+
 import chex
 import jax
 import orbax.checkpoint as ocp
@@ -35,12 +37,31 @@ def test_a_packed_state_is_never_scrambled(shapes, round_trip):
         round_trip(run(tx, params, [params])[1], tx.init(random_tree(shapes)))
 
 
+def read_msgpack(kind):
+    return serialization.msgpack_restore((FOLDER / f"{kind}.msgpack").read_bytes())
+
+
+def open_msgpack(kind, into):
+    raw = read_msgpack(kind)["saved"]
+    assert jax.tree.structure(raw) == jax.tree.structure(serialization.to_state_dict(into))
+    return serialization.from_state_dict(into, raw)
+
+
+def open_pickle(kind, into):
+    return pickle.loads((FOLDER / f"{kind}.pickle").read_bytes())
+
+
+def open_orbax(kind, into):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(FOLDER / f"{kind}.orbax", into)
+
+
+@pytest.mark.parametrize("open_fixture", [open_msgpack, open_pickle, open_orbax])
 @pytest.mark.parametrize("kind", KINDS)
-def test_committed_checkpoints_open_whole_and_mean_the_same(kind):
-    tx, raw = KINDS[kind], serialization.msgpack_restore((FOLDER / f"{kind}.msgpack").read_bytes())
-    assert jax.tree.structure(raw["saved"]) == jax.tree.structure(
-        serialization.to_state_dict(target(tx))
-    )
-    saved = serialization.from_state_dict(target(tx), raw["saved"])
+def test_committed_checkpoints_open_whole_and_mean_the_same(kind, open_fixture):
+    tx = KINDS[kind]
+    saved = jax.device_get(open_fixture(kind, target(tx)))
+    assert jax.tree.structure(saved) == jax.tree.structure(target(tx))
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, target(tx))
-    assert distance(omp.master_params(*second_part(tx, *saved)[::-1]), raw["later"]) < 5e-4
+    later = omp.master_params(*second_part(tx, *saved)[::-1])
+    assert distance(later, read_msgpack(kind)["later"]) < 5e-4

@@ -1,0 +1,38 @@
+"""Describes the public interface. Run it in a release's checkout to record that release."""
+
+import dataclasses
+import inspect
+import json
+
+import optax_mp as omp
+
+
+def arguments(function):
+    """`[name, kind, default]` for each argument."""
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def members(cls):
+    """A class's own public attributes, with the arguments of those that are methods."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("optax_mp")]
+    found = {name: getattr(cls, name) for base in ours for name in vars(base) if name[0] != "_"}
+    if dataclasses.is_dataclass(cls):
+        found |= dict.fromkeys(field.name for field in dataclasses.fields(cls))
+    return {name: arguments(x) if inspect.isfunction(x) else [] for name, x in found.items()}
+
+
+def describe(public):
+    if inspect.isfunction(public):
+        return {"calls": {"()": arguments(public)}}
+    calls = members(public)
+    if not issubclass(public, Exception):
+        calls["()"] = arguments(public)
+    return {"calls": calls, "fields": list(getattr(public, "_fields", ()))}
+
+
+if __name__ == "__main__":
+    rows = (f'"{name}": {json.dumps(describe(getattr(omp, name)))}' for name in omp.__all__)
+    print("{\n" + ",\n".join(rows) + "\n}")

@@ -1,0 +1,29 @@
+"""Every call that a release accepted still binds, and means the same."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import optax_mp as omp
+from tests.released_interface import describe
+
+RELEASED = json.loads((Path(__file__).parent / "released_0_1_0.json").read_text())
+
+
+def by_position(arguments):
+    return [name for name, kind, _ in arguments if kind == "POSITIONAL_OR_KEYWORD"]
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_calls_still_bind(name):
+    assert name in omp.__all__
+    then, now = RELEASED[name], describe(getattr(omp, name))
+    assert now.get("fields") == then.get("fields")
+    for call, old in then["calls"].items():
+        new = now["calls"][call]
+        assert by_position(new)[: len(by_position(old))] == by_position(old)
+        defaults = {argument: default for argument, _, default in new}
+        for argument, _, default in old:
+            assert defaults.pop(argument) == default or default is None
+        assert None not in defaults.values()  # no new argument is required
