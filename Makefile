@@ -17,6 +17,7 @@ lint: $(VENV)/.has-lint
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.step gpt

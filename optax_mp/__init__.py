@@ -1,37 +1,38 @@
 """Exact, composable and fast 16-bit training for JAX, as optax transformations."""
 
-from optax_mp._accumulate import WindowState
-from optax_mp._adam import adamw, scale_by_adam
-from optax_mp._adam_state import AdamState
-from optax_mp._carry_over import carry_over
-from optax_mp._clipping import (
+from optax_mp import _released as _released
+from optax_mp._clipping.limits import (
     ClipState,
     clip_adaptive,
     clip_by_global_norm,
     clip_by_leaf_norm,
     clip_by_value,
 )
-from optax_mp._faults import TrainingStalled, check, last_overflow
-from optax_mp._layout import Layout, layout
-from optax_mp._loss_scale import (
+from optax_mp._clipping.spikes import SpikeState, clip_spikes
+from optax_mp._formats.adam_store import AdamState
+from optax_mp._formats.layout import Layout, layout
+from optax_mp._numerics.newton_schulz import newton_schulz
+from optax_mp._optimizers.adam import adamw, scale_by_adam
+from optax_mp._optimizers.muon.links import MuonState, orthogonalize, scale_by_muon
+from optax_mp._optimizers.muon.optimizer import muon
+from optax_mp._optimizers.muon.routes import Routes, muon_routes
+from optax_mp._precision.accumulation import WindowState
+from optax_mp._precision.loss_scales import (
     DynamicScaleState,
     StaticScaleState,
     dynamic_loss_scale,
     static_loss_scale,
 )
-from optax_mp._master import MasterState, fp32_master
-from optax_mp._matrices import newton_schulz
-from optax_mp._memory_report import MemoryReport, memory_report
-from optax_mp._mixed_precision import MixedPrecisionState, mixed_precision
-from optax_mp._muon import muon
-from optax_mp._muon_links import MuonState, orthogonalize, scale_by_muon
-from optax_mp._range_report import RangeReport, range_report
-from optax_mp._routes import Routes, muon_routes
-from optax_mp._scale_loss import scale_gradient, scale_loss
-from optax_mp._spikes import SpikeState, clip_spikes
-from optax_mp._state_shardings import state_shardings
-from optax_mp._stats import stats
-from optax_mp._weights import cast, master_params, with_master_params
+from optax_mp._precision.master_step import MasterState, fp32_master
+from optax_mp._precision.wrapper import MixedPrecisionState, mixed_precision
+from optax_mp._reports.faults import TrainingStalled, check, last_overflow
+from optax_mp._reports.memory import MemoryReport, memory_report
+from optax_mp._reports.ranges import RangeReport, range_report
+from optax_mp._state.carry_over import carry_over
+from optax_mp._state.scaling import scale_gradient, scale_loss
+from optax_mp._state.shardings import state_shardings
+from optax_mp._state.statistics import stats
+from optax_mp._state.weights import cast, master_params, with_master_params
 
 __all__ = [
     "AdamState",

@@ -1,0 +1,4 @@
+"""The clippers."""
+
+# Pickles of release 0.1 look for this class here. See `_released`.
+from optax_mp._clipping.limits import ClipState as ClipState

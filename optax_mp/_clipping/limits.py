@@ -1,0 +1,176 @@
+"""Gradient clipping to a fixed limit.
+
+A clipper is a rule `(gradients, params, global norm) -> (gradients, changed)` given to `clipper`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optax_mp._core import checks
+from optax_mp._core.checks import Number
+from optax_mp._core.trees import Leaves, PyTree, as_updates, multiply, trainable, widen
+from optax_mp._numerics.norms import Measured, Norm, axis_norms, global_norm, leaf_norms
+from optax_mp._numerics.packing import unstack
+
+Rule = Callable[[Leaves, PyTree, Norm], tuple[Leaves, jax.Array]]
+
+
+class ClipState(NamedTuple):
+    """What a clipper saw and did on its last call, and how often it has clipped."""
+
+    input_norm: jax.Array
+    clipped: jax.Array
+    clipped_total: jax.Array
+
+
+def clipper(rule: Rule) -> optax.GradientTransformationExtraArgs:
+    def init(params: PyTree) -> ClipState:
+        del params
+        return ClipState(jnp.zeros((), jnp.float32), jnp.zeros((), bool), jnp.zeros((), jnp.int32))
+
+    def update(
+        grads: PyTree,
+        state: ClipState | None,
+        params: PyTree = None,
+        *,
+        measured_norm: Measured | None = None,
+        **extra: Any,
+    ) -> tuple[PyTree, ClipState]:
+        state = init(grads) if state is None else state  # optax's clippers accept None
+        checks.state_type("A clipper", state, ClipState)
+        leaves = trainable(grads)
+        norm = global_norm(list(leaves.values()), measured_norm)
+        clipped, changed = rule(leaves, params, norm)
+        changed &= jnp.isfinite(norm.root)
+        total = jnp.where(changed, optax.safe_increment(state.clipped_total), state.clipped_total)
+        state = ClipState(norm.value.astype(jnp.float32), changed, total)
+        return as_updates(grads, clipped, params), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _factors(norm: Norm, limit: Number) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Two factors that bring `norm` down to `limit`, and where they are not both one.
+
+    `limit / norm` as one factor can underflow although the clipped gradient doesn't.
+    """
+    limit = jnp.asarray(limit, norm.root.dtype)
+    over = (norm.value > limit) & jnp.isfinite(norm.root)
+    cap = 2.0 ** (jnp.finfo(limit.dtype).maxexp - 28)
+    huge = over & (norm.value > cap)
+    first = 1 / jnp.where(huge, cap, jnp.where(over, norm.value, 1))
+    rest = jnp.where(huge, cap / norm.unit, 1) / jnp.where(huge, norm.root, 1)
+    return first, jnp.where(over, limit, 1) * rest, over
+
+
+@jax.jit
+def _shrink(grad: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    return multiply(multiply(widen(grad), first), second)
+
+
+def limit_globally(grads: Leaves, norm: Norm, limit: Number) -> tuple[Leaves, jax.Array]:
+    *factors, over = _factors(norm, limit)
+    return {path: _shrink(x, *factors) for path, x in grads.items()}, over
+
+
+def _limit_each(grads: Leaves, limits: Number) -> tuple[Leaves, jax.Array]:
+    *factors, over = _factors(leaf_norms(list(grads.values())), limits)
+    each = zip(grads.items(), *map(unstack, factors))
+    return {path: _shrink(x, first, second) for (path, x), first, second in each}, over.any()
+
+
+def _any(flags: list[jax.Array]) -> jax.Array:
+    return jnp.array([flag.any() for flag in flags], bool).any()
+
+
+def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformationExtraArgs:
+    """Scales the gradient down so that its L2 norm over all leaves is at most `max_norm`.
+
+    After Pascanu et al. (2013). A gradient with an inf or a NaN passes unchanged.
+
+    Example:
+        >>> tx, grads = omp.clip_by_global_norm(1.0), jnp.array([300, 400], jnp.float16)
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3))
+        [0.6 0.8]
+    """
+    limit = checks.non_negative("max_norm", max_norm)
+    return clipper(lambda grads, params, norm: limit_globally(grads, norm, limit))
+
+
+def clip_by_leaf_norm(max_norm: Number) -> optax.GradientTransformationExtraArgs:
+    """Scales each leaf down so that its own L2 norm is at most `max_norm`.
+
+    Example:
+        >>> tx, grads = omp.clip_by_leaf_norm(1.0), [jnp.array([4.0]), jnp.array([0.5])]
+        >>> print(*tx.update(grads, tx.init(grads))[0])
+        [1.] [0.5]
+    """
+    limit = checks.non_negative("max_norm", max_norm)
+    return clipper(lambda grads, params, norm: _limit_each(grads, limit))
+
+
+def clip_by_value(max_value: Number) -> optax.GradientTransformationExtraArgs:
+    """Clips each finite element to `[-max_value, max_value]`; complex ones in both parts.
+
+    Example:
+        >>> tx, grads = omp.clip_by_value(1.0), jnp.array([-3.0, 0.5, jnp.inf])
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [-1.   0.5  inf]
+    """
+    limit = checks.non_negative("max_value", max_value)
+
+    def clip(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if jnp.iscomplexobj(x):
+            (real, real_over), (imag, imag_over) = clip(x.real), clip(x.imag)
+            return lax.complex(real, imag), real_over | imag_over
+        bound = jnp.asarray(limit, x.dtype)
+        over = (jnp.abs(x) > bound) & jnp.isfinite(x)
+        return jnp.where(over, jnp.where(x < 0, -bound, bound), x), over
+
+    def rule(grads: Leaves, params: PyTree, norm: Norm) -> tuple[Leaves, jax.Array]:
+        results = {path: clip(widen(x)) for path, x in grads.items()}
+        return {p: x for p, (x, _) in results.items()}, _any([over for _, over in results.values()])
+
+    return clipper(rule)
+
+
+def clip_adaptive(
+    factor: Number, eps: Number = 1e-3, *, unitwise: bool = False
+) -> optax.GradientTransformationExtraArgs:
+    """Limits each leaf's gradient norm to `factor * max(‖weights‖, eps)` (Brock et al., 2021).
+
+    Args:
+        factor: The largest ratio of the gradient's norm to the weights' norm.
+        eps: The least norm that weights count as having, so that zero weights can train.
+        unitwise: Limit each output unit, an index of the last axis, on its own.
+
+    Example:
+        >>> tx, weights = omp.clip_adaptive(0.5), jnp.array([0.0, 2.0])
+        >>> print(tx.update(jnp.array([8.0, 0.0]), tx.init(weights), weights)[0])
+        [1. 0.]
+    """
+    factor, eps = checks.non_negative("factor", factor), checks.non_negative("eps", eps)
+
+    def limits(norms: Norm) -> jax.Array:
+        return multiply(jnp.maximum(norms.value, jnp.asarray(eps, norms.root.dtype)), factor)
+
+    def rule(grads: Leaves, params: PyTree, norm: Norm) -> tuple[Leaves, jax.Array]:
+        weights = trainable(checks.required_params("clip_adaptive", params))
+        checks.gradients_fit(grads, weights)
+        if not unitwise:
+            return _limit_each(grads, limits(leaf_norms([weights[path] for path in grads])))
+        clipped, flags = {}, []
+        for path, x in grads.items():
+            axes = tuple(range(x.ndim - 1))
+            *factors, over = _factors(axis_norms(x, axes), limits(axis_norms(weights[path], axes)))
+            clipped[path] = _shrink(x, *factors)
+            flags.append(over)
+        return clipped, _any(flags)
+
+    return clipper(rule)

@@ -1,0 +1,1 @@
+"""Trees by path, checks, searching a state, sharding, tables and every platform switch."""

@@ -1,0 +1,79 @@
+"""Shardings: deriving one from a weight's, and keeping types right on Explicit meshes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optax_mp._core.trees import PyTree
+
+
+def explicit(x: Any) -> NamedSharding | None:
+    """The sharding in the type of `x`, if its mesh has Explicit axes."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    sharding = explicit(x)
+    return x if sharding is None else jax.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def placed_like(x: jax.Array, like: Any) -> jax.Array:
+    """`x` with the Explicit sharding of `like`. On Auto axes the compiler decides."""
+    sharding = explicit(like)
+    if sharding is None or sharding == explicit(x):
+        return x
+    if not isinstance(like, jax.core.Tracer):
+        sharding = getattr(like, "sharding", sharding)
+    return jax.reshard(x, sharding)
+
+
+def on_auto_axes(fn: Callable[..., PyTree], *args: PyTree, like: PyTree) -> PyTree:
+    """`fn(*args)`, sharded like `like`, with the compiler placing everything in between.
+
+    On Explicit axes JAX refuses to reshape, stack or contract sharded arrays unaided.
+    """
+    meshes = [s.mesh for s in map(explicit, jax.tree.leaves((like, args))) if s is not None]
+    if not meshes:
+        return fn(*args)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
+    with jax.sharding.use_abstract_mesh(meshes[0].abstract_mesh):
+        return jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=specs)(*args)
+
+
+def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """`sharding` for a summary of its array: each axis stays sharded if it still divides."""
+
+    def divides(size: int, axes: Any) -> bool:
+        names = (axes,) if isinstance(axes, str) else axes or ()
+        return size % math.prod(sharding.mesh.shape[name] for name in names) == 0
+
+    spec = [axes if divides(size, axes) else None for size, axes in zip(shape, sharding.spec)]
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
+def zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Zeros for a summary of `weight`, on the devices that hold the weight."""
+    traced = isinstance(weight, jax.core.Tracer)
+    sharding = explicit(weight) if traced else getattr(weight, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return jnp.zeros(shape, dtype)
+    if traced:
+        return jnp.zeros(shape, dtype, out_sharding=fitted(sharding, shape))
+    return jnp.zeros(shape, dtype, device=fitted(sharding, shape))
+
+
+def copied_to(x: Any, like: Any, *, cast: bool = True) -> jax.Array:
+    """A copy of `x` on the devices of `like` and, with `cast`, in its dtype."""
+    dtype = getattr(like, "dtype", None) if cast else None
+    if isinstance(like, jax.core.Tracer) or not isinstance(like, jax.Array):
+        return jnp.array(x, dtype)
+    if like.committed:
+        return jax.device_put(jnp.array(x, dtype), like.sharding)
+    # An array that was never placed must stay free to follow the weights to their devices.
+    return jnp.array(np.asarray(x) if getattr(x, "committed", False) else x, dtype)

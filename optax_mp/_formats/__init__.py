@@ -1,0 +1,1 @@
+"""How masters and moments are stored."""

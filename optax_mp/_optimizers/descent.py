@@ -1,0 +1,44 @@
+"""The last links of an optimizer: optax's decay and learning rate, under this package's rules."""
+
+from typing import Any
+
+import optax
+
+from optax_mp._core import checks
+from optax_mp._core.trees import PyTree, as_updates, mirror, trainable, wide_leaves
+
+
+def on_wide_leaves(
+    who: str, inner: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """`inner`, shown only the trainable leaves, in 32 bits or more. It adds no state."""
+    inner = optax.with_extra_args_support(inner)
+
+    def init(params: PyTree) -> PyTree:
+        return inner.init(mirror(params, wide_leaves(params)))
+
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        weights, leaves = wide_leaves(checks.required_params(who, params)), wide_leaves(grads)
+        checks.gradients_fit(leaves, weights)
+        updates, state = inner.update(
+            mirror(params, leaves), state, mirror(params, weights), **extra
+        )
+        return as_updates(params, trainable(updates)), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def descend(
+    direction: optax.GradientTransformation,
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule,
+    mask: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The update `-learning_rate * (direction + weight_decay * weights)`."""
+    return optax.chain(
+        direction,
+        optax.add_decayed_weights(checks.rate("weight_decay", weight_decay), mask),
+        optax.scale_by_learning_rate(checks.rate("learning_rate", learning_rate)),
+    )

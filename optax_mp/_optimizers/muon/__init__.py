@@ -1,0 +1,1 @@
+"""Muon: its links, its routes, and the whole optimizer."""

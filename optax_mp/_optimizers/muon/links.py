@@ -1,0 +1,236 @@
+"""Muon's links: momentum, orthogonalization and the shape factor."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_mp._core import checks
+from optax_mp._core.checks import Number
+from optax_mp._core.sharding import on_auto_axes, placed_like, zeros_beside
+from optax_mp._core.trees import (
+    Leaves,
+    PyTree,
+    as_field,
+    as_updates,
+    by_path,
+    field_entries,
+    mirror,
+    multiply,
+    path_id,
+    real_dtype,
+    replace,
+    trainable,
+    wide_dtype,
+    wide_leaves,
+)
+from optax_mp._formats import codes
+from optax_mp._formats.layout import MOMENTS
+from optax_mp._numerics.iteration import Coefficients, Iteration
+from optax_mp._numerics.newton_schulz import Fold, orthogonalize_all
+from optax_mp._numerics.norms import safe_sqrt
+from optax_mp._numerics.rounding import salt
+
+SHAPE_FACTORS: dict[str, Callable[[int, int], float]] = {
+    "spectral": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
+    "match_adamw": lambda inputs, outputs: 0.2 * math.sqrt(max(inputs, outputs)),
+}
+_UNIT_DECAY = 0.95
+
+
+class MuonState(NamedTuple):
+    """The state of `scale_by_muon`. The last two fields are dictionaries by path, or None."""
+
+    muon_count: jax.Array
+    momenta: PyTree
+    momentum_scales: Any  # of the leaves whose momentum is in 8 bits
+    unit_moments: Any  # NorMuon's
+
+
+def _last_two(leaves: Leaves) -> dict[str, Fold]:
+    return {path: Fold.last_two(x.ndim) for path, x in leaves.items() if x.ndim >= 2}
+
+
+def _unit_shape(shape: tuple[int, ...], fold: Fold) -> tuple[int, ...]:
+    return tuple(1 if axis in fold.inputs else size for axis, size in enumerate(shape))
+
+
+def load_momentum(stored: jax.Array, scale: jax.Array | None) -> jax.Array:
+    if scale is None:
+        return stored
+    return on_auto_axes(codes.decode_signed, stored, scale, like=stored)
+
+
+@jax.jit
+def _advance(
+    stored: jax.Array, scale: Any, grad: jax.Array, momentum: Number, key: Any
+) -> tuple[jax.Array, jax.Array, Any]:
+    """The new momentum, and what to store for it."""
+    old = load_momentum(stored, scale)
+    new = multiply(old, momentum) + grad.astype(old.dtype)
+    if scale is None:
+        return new, new, None
+    stored, scale = on_auto_axes(codes.encode_signed, new, key, like=(stored, scale))
+    return new, stored, scale
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _equalize_units(x: jax.Array, moment: jax.Array, fold: Fold) -> tuple[jax.Array, jax.Array]:
+    """NorMuon: divides each output unit by its running RMS, and restores each matrix's norm."""
+    power = jnp.mean(jnp.real(x * jnp.conj(x)), fold.inputs, keepdims=True)
+    moment = placed_like(_UNIT_DECAY * moment + (1 - _UNIT_DECAY) * power, moment)
+    weight = 1 / jnp.maximum(moment, 1e-16)
+    before, after = (p.sum(fold.outputs, keepdims=True) for p in (power, power * weight))
+    return multiply(x, safe_sqrt(weight * before / jnp.where(after > 0, after, 1))), moment
+
+
+class MuonRule(NamedTuple):
+    """The checked arguments of `scale_by_muon`."""
+
+    momentum: Any
+    nesterov: bool
+    scale: str
+    normuon: bool
+    moments: str
+    iteration: Iteration
+
+    @classmethod
+    def checked(
+        cls, momentum: Number, nesterov: bool, scale: str, normuon: bool, moments: str, *steps: Any
+    ) -> "MuonRule":
+        return cls(
+            checks.decay_rate("momentum", momentum),
+            nesterov,
+            checks.choice("scale", scale, SHAPE_FACTORS),
+            normuon,
+            checks.choice("moments", moments, MOMENTS),
+            Iteration.checked(*steps),
+        )
+
+    def link(
+        self, folds_of: Callable[[Leaves], dict[str, Fold]]
+    ) -> optax.GradientTransformationExtraArgs:
+        def init(params: PyTree) -> MuonState:
+            leaves, momenta, scales = trainable(params), {}, {}
+            for path, x in leaves.items():
+                dtype = wide_dtype(x.dtype)
+                if self.moments == "int8" and dtype == jnp.float32:
+                    dtype, scales[path] = jnp.dtype(jnp.int8), codes.empty_scale(x)
+                momenta[path] = jnp.zeros_like(x, dtype)
+            units = {
+                path: zeros_beside(x, _unit_shape(x.shape, fold), real_dtype(x.dtype))
+                for path, fold in (folds_of(leaves) if self.normuon else {}).items()
+                for x in [leaves[path]]
+            }
+            return self._state(jnp.zeros((), jnp.int32), mirror(params, momenta), scales, units)
+
+        def update(
+            grads: PyTree, state: MuonState, params: PyTree = None, **extra: Any
+        ) -> tuple[PyTree, MuonState]:
+            leaves = wide_leaves(grads)
+            updates, state = self._step(leaves, state, folds_of(leaves))
+            return as_updates(grads, updates, params), state
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+    def _state(self, count: jax.Array, momenta: PyTree, scales: dict, units: dict) -> MuonState:
+        return MuonState(
+            count,
+            momenta,
+            as_field(scales) if self.moments == "int8" else None,
+            as_field(units) if self.normuon else None,
+        )
+
+    def _step(
+        self, grads: Leaves, state: MuonState, folds: dict[str, Fold]
+    ) -> tuple[Leaves, MuonState]:
+        checks.state_type("scale_by_muon", state, MuonState)
+        stored = by_path(state.momenta)
+        checks.same_leaves("the gradients", grads, "Muon's state", stored, checks.OTHER_TREE)
+        has = state.momentum_scales is not None, state.unit_moments is not None
+        if has != (self.moments == "int8", bool(self.normuon)):
+            raise ValueError(
+                f"The state was made with other moments or normuon. {checks.OTHER_TREE}"
+            )
+        scales, units = field_entries(state.momentum_scales), field_entries(state.unit_moments)
+        count, updates = optax.safe_increment(state.muon_count), {}
+        for path, grad in grads.items():
+            key = salt(count, path_id(path)) if path in scales else None
+            grad = placed_like(grad, stored[path])
+            new, stored[path], scale = _advance(
+                stored[path], scales.get(path), grad, self.momentum, key
+            )
+            if scale is not None:
+                scales[path] = scale
+            updates[path] = (
+                grad.astype(new.dtype) + multiply(new, self.momentum) if self.nesterov else new
+            )
+        for path, x in orthogonalize_all(updates, folds, self.iteration).items():
+            if self.normuon:
+                x, units[path] = _equalize_units(x, units[path], folds[path])
+            updates[path] = x * SHAPE_FACTORS[self.scale](*folds[path].sizes(x.shape)[1:])
+        return updates, self._state(count, replace(state.momenta, stored), scales, units)
+
+
+def orthogonalize(
+    *,
+    steps: int | None = None,
+    coefficients: Coefficients = "keller",
+    dtype: jax.typing.DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Applies `newton_schulz`, with these arguments, to each leaf of rank 2 or more.
+
+    Example:
+        >>> tx, grads = omp.orthogonalize(coefficients="polar_express", steps=8), 300 * jnp.eye(2)
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3).diagonal())
+        [1. 1.]
+    """
+    iteration = Iteration.checked(steps, coefficients, dtype)
+
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        leaves = wide_leaves(grads)
+        leaves |= orthogonalize_all(leaves, _last_two(leaves), iteration)
+        return as_updates(grads, leaves, params), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+
+
+def scale_by_muon(
+    momentum: Number = 0.95,
+    nesterov: bool = True,
+    *,
+    scale: str = "spectral",
+    normuon: bool = False,
+    moments: str = "float32",
+    steps: int | None = None,
+    coefficients: Coefficients = "keller",
+    dtype: jax.typing.DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Muon's direction (Jordan et al., 2024), for matrices `(..., in, out)`.
+
+    With `buf = momentum * buf + g`, it is `orthogonalize(g + momentum * buf)` times the shape
+    factor. Vectors and scalars get the momentum alone. `steps`, `coefficients` and `dtype` are
+    those of `newton_schulz`.
+
+    Args:
+        momentum: The decay of `buf`.
+        nesterov: If False, `buf` itself is orthogonalized.
+        scale: The shape factor. "spectral" is `sqrt(max(1, out / in))`. "match_adamw" is
+            `0.2 * sqrt(max(in, out))`, which suits AdamW's learning rates.
+        normuon: Evens out the output units by a second moment with decay 0.95, and keeps each
+            matrix's RMS (NorMuon, Li et al., 2025).
+        moments: "float32" or "int8", for `buf`.
+
+    Example:
+        >>> tx, grads = omp.scale_by_muon(coefficients="polar_express", steps=8), jnp.ones((1, 4))
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3))
+        [[1. 1. 1. 1.]]
+    """
+    rule = MuonRule.checked(momentum, nesterov, scale, normuon, moments, steps, coefficients, dtype)
+    return rule.link(_last_two)

@@ -1,0 +1,1 @@
+"""Masters, loss scales, the overflow check, accumulation, and the wrapper that joins them."""

@@ -1,0 +1,162 @@
+"""Static and dynamic loss scaling (Micikevicius et al., 2018)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_mp._core import checks
+from optax_mp._core.checks import Number
+from optax_mp._core.trees import Leaves, PyTree, as_updates, multiply, trainable, widen
+from optax_mp._precision.overflow import empty_record, inspect, record_overflow
+
+
+class StaticScaleState(NamedTuple):
+    """The state of `static_loss_scale`."""
+
+    loss_scale: jax.Array
+
+
+class DynamicScaleState(NamedTuple):
+    """The state of `dynamic_loss_scale`."""
+
+    loss_scale: jax.Array
+    clean_in_a_row: jax.Array
+    overflows_since_growth: jax.Array
+    overflows_total: jax.Array
+    overflows_in_a_row: jax.Array
+    overflowed_leaves: jax.Array
+
+
+SCALERS = (StaticScaleState, DynamicScaleState)
+
+
+def _scale(name: str, value: Number) -> Any:
+    # Within these bounds the reciprocal is a normal float32 too.
+    wanted = "positive and finite (from 2**-126 to 2**126), such as 2**16"
+    return checks.number(name, value, lambda x: 2.0**-126 <= x <= 2.0**126, wanted)
+
+
+@jax.jit
+def _unscale(grad: jax.Array, scale: jax.Array) -> jax.Array:
+    # XLA fuses a multiplication into each of its consumers, but writes a division to memory.
+    grad = widen(grad)
+    return multiply(grad, 1 / scale.astype(jnp.finfo(grad.dtype).dtype))
+
+
+def unscale(grads: Leaves, scale: jax.Array) -> Leaves:
+    return {path: _unscale(x, scale) for path, x in grads.items()}
+
+
+def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
+    """Divides the gradients by `scale`, in float32.
+
+    Example:
+        >>> tx, grads = omp.static_loss_scale(1024.0), jnp.array([512], jnp.float16)
+        >>> tx.update(grads, tx.init(grads))[0]
+        Array([0.5], dtype=float32)
+    """
+    scale = _scale("scale", scale)
+
+    def init(params: PyTree) -> StaticScaleState:
+        del params
+        return StaticScaleState(jnp.array(scale, jnp.float32))
+
+    def update(
+        grads: PyTree, state: StaticScaleState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, StaticScaleState]:
+        checks.state_type("static_loss_scale", state, StaticScaleState)
+        # The loss was multiplied with the state's scale. An injected one holds from the next.
+        return as_updates(grads, unscale(trainable(grads), state.loss_scale), params), init(params)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def dynamic_loss_scale(
+    initial_scale: Number = 2**16,
+    *,
+    growth_factor: Number = 2,
+    backoff_factor: Number = 0.5,
+    growth_interval: int = 2000,
+    hysteresis: int = 1,
+    min_scale: Number = 1,
+    max_scale: Number = 2**24,
+    on_overflow: str = "zeros",
+) -> optax.GradientTransformationExtraArgs:
+    """Divides by the scale that the loss was multiplied with, and then moves the scale.
+
+    `update(..., found_overflow=flag)` reports an overflow that was seen elsewhere.
+
+    Args:
+        initial_scale: The first scale.
+        growth_factor: Multiplies the scale on the `growth_interval`-th clean call in a row.
+        backoff_factor: Multiplies the scale on the `hysteresis`-th overflow since it last grew,
+            and on each one after that.
+        growth_interval: See `growth_factor`.
+        hysteresis: See `backoff_factor`.
+        min_scale: The lower bound, which may be below 1.
+        max_scale: The upper bound.
+        on_overflow: What a bare link emits on an overflow. "zeros" is safe in any chain, though
+            momentum still moves the weights. "nan" makes a later `mixed_precision` or
+            `optax.apply_if_finite` skip exactly. As `loss_scale=`, the wrapper skips either way.
+
+    Example:
+        >>> tx, grads = omp.dynamic_loss_scale(1024), jnp.array([jnp.inf])
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> print(updates, state.loss_scale)
+        [0.] 512.0
+    """
+    first = _scale("initial_scale", initial_scale)
+    low, high = _scale("min_scale", min_scale), _scale("max_scale", max_scale)
+    if not any(isinstance(x, jax.core.Tracer) for x in (low, first, high)):
+        bounds = [float(x) for x in (low, first, high)]
+        if bounds != sorted(bounds):
+            raise ValueError(
+                "The scales must be in the order min_scale <= initial_scale <= max_scale, but "
+                f"they are {bounds}. Widen the bounds, or start between them."
+            )
+    growth = checks.number("growth_factor", growth_factor, lambda x: x >= 1, "at least 1")
+    backoff = checks.number("backoff_factor", backoff_factor, lambda x: 0 < x <= 1, "in (0, 1]")
+    interval = checks.count("growth_interval", growth_interval)
+    patience = checks.count("hysteresis", hysteresis)
+    fill = (
+        0.0 if checks.choice("on_overflow", on_overflow, ("zeros", "nan")) == "zeros" else jnp.nan
+    )
+
+    def init(params: PyTree) -> DynamicScaleState:
+        counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        record = empty_record(trainable(params))
+        return DynamicScaleState(jnp.array(first, jnp.float32), *counts, *record)
+
+    def update(
+        grads: PyTree,
+        state: DynamicScaleState,
+        params: PyTree = None,
+        *,
+        found_overflow: Number | None = None,
+        **extra: Any,
+    ) -> tuple[PyTree, DynamicScaleState]:
+        checks.state_type("dynamic_loss_scale", state, DynamicScaleState)
+        leaves, scale = trainable(grads), state.loss_scale
+        verdict = inspect(leaves, 1 / scale, found_overflow)
+        overflow = verdict.overflow
+        updates = {p: jnp.where(overflow, fill, x) for p, x in unscale(leaves, scale).items()}
+
+        clean = jnp.where(overflow, 0, state.clean_in_a_row + 1)
+        strikes = state.overflows_since_growth
+        strikes = jnp.where(overflow, optax.safe_increment(strikes), strikes)
+        grow, back_off = clean >= interval, overflow & (strikes >= patience)
+        scale = jnp.where(grow, multiply(scale, growth), scale)
+        scale = jnp.where(back_off, multiply(scale, backoff), scale)
+        state = DynamicScaleState(
+            jnp.clip(scale, jnp.asarray(low, jnp.float32), jnp.asarray(high, jnp.float32)),
+            jnp.where(grow, 0, clean),
+            jnp.where(grow, 0, strikes),
+            *record_overflow(
+                verdict, state.overflows_total, state.overflows_in_a_row, state.overflowed_leaves
+            ),
+        )
+        return as_updates(grads, updates, params), state
+
+    return optax.GradientTransformationExtraArgs(init, update)

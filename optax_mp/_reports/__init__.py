@@ -1,0 +1,1 @@
+"""Reports on faults, memory and the gradients' range."""

@@ -1,0 +1,121 @@
+"""Telling why a run has stopped moving. These run on the host, and wait for the device."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_mp._core import checks, search
+from optax_mp._core.trees import PyTree, path_id, trainable, unboxed
+from optax_mp._precision.loss_scales import DynamicScaleState
+from optax_mp._precision.wrapper import MixedPrecisionState
+from optax_mp._state.statistics import skips
+from optax_mp._state.wiring import check_wiring
+
+_SHOWN = 10
+
+
+class TrainingStalled(RuntimeError):
+    """Raised by `check` when every recent step was skipped."""
+
+
+def _on_host(field: PyTree) -> np.ndarray:
+    array = unboxed(field)
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(
+            "check and last_overflow read the state on the host, so call them outside jit. "
+            "Inside it, use optax_mp.stats."
+        )
+    return np.asarray(array)
+
+
+def last_overflow(state: Any, params: PyTree) -> list[str]:
+    """The paths of the leaves whose gradients were not finite at the most recent overflow.
+
+    The list is empty if there has been none, or if it came from `found_overflow` or from a
+    norm beyond float32.
+
+    Args:
+        state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+        params: The parameters, for their paths.
+
+    Example:
+        >>> tx, params = omp.mixed_precision(optax.sgd(0.1)), {"a": 1.0, "b": 1.0}
+        >>> _, state = tx.update({"a": 1.0, "b": jnp.inf}, tx.init(params), params)
+        >>> omp.last_overflow(state, params)
+        ['b']
+    """
+    state = search.optimizer_state(state)
+    wrappers = search.find(state, MixedPrecisionState)
+    # A scaler that is a link of its own sees the gradients before it fills them with NaN.
+    driven = {id(s) for w in wrappers for s in search.find(w.scale_state, DynamicScaleState)}
+    records = [
+        s.overflowed_leaves
+        for s in search.find(state, DynamicScaleState)
+        if id(s) not in driven and (not wrappers or _on_host(s.overflows_total).any())
+    ] or [wrapper.skipped_leaves for wrapper in wrappers]
+    if not records:
+        raise ValueError(
+            "Nothing in this optimizer looks for overflows. Wrap it in mixed_precision, or put "
+            "dynamic_loss_scale first in its chain."
+        )
+    culprits = {number for record in records for number in _on_host(record).ravel()} - {0}
+    numbers = {path: path_id(path) for path in trainable(params)}
+    if culprits - set(numbers.values()):
+        raise ValueError(
+            "The state records an overflow in a leaf that params doesn't have. Pass the "
+            "parameters that the state was made for."
+        )
+    return [path for path, number in numbers.items() if number in culprits]
+
+
+def _advice(scale: float | None, dynamic: bool) -> str:
+    lines = [
+        "Check that the loss itself is finite. If not, the fault is in the forward pass or the "
+        "data: compute softmax, norms and the loss in float32.",
+        "A gradient that is not finite spreads towards the input, so start at the listed leaf "
+        "that is nearest to the loss. jax.debug_nans finds the operation.",
+        "optax_mp.range_report, on float32 gradients, shows whether any scale fits float16. "
+        "bfloat16 needs none.",
+    ]
+    if scale is not None and dynamic:
+        lines.append("If the scale has reached min_scale, lower that; it may be below 1.")
+    elif scale is not None:
+        lines.append("Lower the static scale, or use dynamic_loss_scale.")
+    return "".join(f"\n  - {line}" for line in lines)
+
+
+def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None:
+    """Raises `TrainingStalled` if the last `max_skipped_in_a_row` calls were all skipped.
+
+    The message has the scale, the leaves at fault and what to try. Like `scale_loss`, it also
+    checks the order of the links. Call it every few hundred steps, as it waits for the device.
+
+    Example:
+        >>> tx, params = omp.mixed_precision(optax.sgd(0.1)), {"w": 1.0}
+        >>> _, state = tx.update({"w": jnp.nan}, tx.init(params), params)
+        >>> try:
+        ...     omp.check(state, params, max_skipped_in_a_row=1)
+        ... except omp.TrainingStalled as error:
+        ...     print(error)
+        Steps skipped in a row: 1, with no loss scale.
+        Gradients not finite in 1 of 1 leaves: w...
+    """
+    limit = checks.count("max_skipped_in_a_row", max_skipped_in_a_row)
+    state = search.optimizer_state(state)
+    found, counts = check_wiring(state), skips(state)
+    if counts is None or (in_a_row := int(_on_host(counts.in_a_row).max())) < limit:
+        return
+    scale = None if found is None else float(_on_host(found).max())
+    paths = last_overflow(state, params)
+    listed = ", ".join(paths[:_SHOWN])
+    if len(paths) > _SHOWN:
+        listed += f" and {len(paths) - _SHOWN} more (optax_mp.last_overflow lists them)"
+    where = (
+        f"Gradients not finite in {len(paths)} of {len(trainable(params))} leaves: {listed}."
+        if paths
+        else "Every gradient was finite: found_overflow was set, or the norm is beyond float32."
+    )
+    at = "with no loss scale" if scale is None else f"and the loss scale is {scale:g}"
+    advice = _advice(scale, bool(search.find(state, DynamicScaleState)))
+    raise TrainingStalled(f"Steps skipped in a row: {in_a_row}, {at}.\n{where}\nTo try:{advice}")
