@@ -13,10 +13,11 @@ from optax_mp._formats.adam_store import AdamState
 from optax_mp._formats.layout import Layout, layout
 from optax_mp._numerics.newton_schulz import newton_schulz
 from optax_mp._optimizers.adam import adamw, scale_by_adam
+from optax_mp._optimizers.average import EmaState, track_ema
 from optax_mp._optimizers.muon.links import MuonState, orthogonalize, scale_by_muon
 from optax_mp._optimizers.muon.optimizer import muon
 from optax_mp._optimizers.muon.routes import Routes, muon_routes
-from optax_mp._precision.accumulation import WindowState
+from optax_mp._precision.accumulation import WeightedWindowState, WindowState
 from optax_mp._precision.loss_scales import (
     DynamicScaleState,
     StaticScaleState,
@@ -29,15 +30,17 @@ from optax_mp._reports.faults import TrainingStalled, check, last_overflow
 from optax_mp._reports.memory import MemoryReport, memory_report
 from optax_mp._reports.ranges import RangeReport, range_report
 from optax_mp._state.carry_over import carry_over
-from optax_mp._state.scaling import scale_gradient, scale_loss
+from optax_mp._state.scaling import scale_gradient, scale_loss, unscale
 from optax_mp._state.shardings import state_shardings
-from optax_mp._state.statistics import stats
-from optax_mp._state.weights import cast, master_params, with_master_params
+from optax_mp._state.statistics import keep_if_skipped, stats
+from optax_mp._state.weights import cast, ema_params, master_params, with_master_params
+from optax_mp._state.wiring import inner_state
 
 __all__ = [
     "AdamState",
     "ClipState",
     "DynamicScaleState",
+    "EmaState",
     "Layout",
     "MasterState",
     "MemoryReport",
@@ -48,6 +51,7 @@ __all__ = [
     "SpikeState",
     "StaticScaleState",
     "TrainingStalled",
+    "WeightedWindowState",
     "WindowState",
     "adamw",
     "carry_over",
@@ -59,7 +63,10 @@ __all__ = [
     "clip_by_value",
     "clip_spikes",
     "dynamic_loss_scale",
+    "ema_params",
     "fp32_master",
+    "inner_state",
+    "keep_if_skipped",
     "last_overflow",
     "layout",
     "master_params",
@@ -77,5 +84,7 @@ __all__ = [
     "state_shardings",
     "static_loss_scale",
     "stats",
+    "track_ema",
+    "unscale",
     "with_master_params",
 ]

@@ -13,8 +13,9 @@ from jax import lax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.sharding import varying_like
 from optax_mp._core.trees import Leaves, PyTree, as_updates, multiply, trainable, widen
-from optax_mp._numerics.norms import Measured, Norm, axis_norms, global_norm, leaf_norms
+from optax_mp._numerics.norms import Norm, axis_norms, global_norm, leaf_norms
 from optax_mp._numerics.packing import unstack
 
 Rule = Callable[[Leaves, PyTree, Norm], tuple[Leaves, jax.Array]]
@@ -28,28 +29,29 @@ class ClipState(NamedTuple):
     clipped_total: jax.Array
 
 
+def record_clip(state: ClipState, norm: Norm, changed: jax.Array) -> ClipState:
+    changed &= jnp.isfinite(norm.root)
+    total = jnp.where(changed, optax.safe_increment(state.clipped_total), state.clipped_total)
+    return ClipState(norm.value.astype(jnp.float32), changed, total)
+
+
 def clipper(rule: Rule) -> optax.GradientTransformationExtraArgs:
     def init(params: PyTree) -> ClipState:
-        del params
-        return ClipState(jnp.zeros((), jnp.float32), jnp.zeros((), bool), jnp.zeros((), jnp.int32))
+        zeros = (jnp.zeros((), dtype) for dtype in (jnp.float32, bool, jnp.int32))
+        return varying_like(ClipState(*zeros), trainable(params))
 
     def update(
         grads: PyTree,
         state: ClipState | None,
         params: PyTree = None,
-        *,
-        measured_norm: Measured | None = None,
         **extra: Any,
     ) -> tuple[PyTree, ClipState]:
         state = init(grads) if state is None else state  # optax's clippers accept None
         checks.state_type("A clipper", state, ClipState)
         leaves = trainable(grads)
-        norm = global_norm(list(leaves.values()), measured_norm)
+        norm = global_norm(list(leaves.values()))
         clipped, changed = rule(leaves, params, norm)
-        changed &= jnp.isfinite(norm.root)
-        total = jnp.where(changed, optax.safe_increment(state.clipped_total), state.clipped_total)
-        state = ClipState(norm.value.astype(jnp.float32), changed, total)
-        return as_updates(grads, clipped, params), state
+        return as_updates(grads, clipped, params), record_clip(state, norm, changed)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

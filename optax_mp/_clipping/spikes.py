@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._clipping.limits import ClipState, clip_by_global_norm
+from optax_mp._clipping.limits import ClipState, clip_by_global_norm, limit_globally, record_clip
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.trees import PyTree, trainable
-from optax_mp._numerics.norms import Measured, axis_norms, global_norm
+from optax_mp._core.sharding import varying_like
+from optax_mp._core.trees import PyTree, as_updates, trainable
+from optax_mp._numerics.norms import axis_norms, global_norm
 
 _LEAST_SPREAD = 0.05  # of the mean; without a floor, a steady norm would make every step a spike
 
@@ -66,29 +67,27 @@ def clip_spikes(
     def init(params: PyTree) -> SpikeState:
         mean, deviation = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)
         seen, spikes = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        return SpikeState(mean, deviation, seen, spikes, clip_by_global_norm(0.0).init(params))
+        state = SpikeState(mean, deviation, seen, spikes, clip_by_global_norm(0.0).init(params))
+        return varying_like(state, trainable(params))
 
     def update(
         grads: PyTree,
         state: SpikeState,
         params: PyTree = None,
-        *,
-        measured_norm: Measured | None = None,
         **extra: Any,
     ) -> tuple[PyTree, SpikeState]:
         checks.state_type("clip_spikes", state, SpikeState)
-        leaves = list(trainable(grads).values())
-        measured = Measured(leaves, global_norm(leaves, measured_norm))
-        norm, mean = measured.norm.value.astype(jnp.float32), state.norm_mean
+        leaves = trainable(grads)
+        measured = global_norm(list(leaves.values()))
+        norm = measured.value.astype(jnp.float32)
+        mean = state.norm_mean
         warm = state.norms_seen >= warmup
         deviation = jnp.maximum(state.norm_deviation, _LEAST_SPREAD * mean)
         margin = jnp.asarray(threshold, jnp.float32) * deviation
         spike = warm & (norm - mean > margin)
         ratio = jnp.where(spike, margin, 0) / jnp.where(spike, norm - mean, 1)
         limit = jnp.where(spike, mean + margin * ratio, jnp.inf)
-        grads, clip_state = clip_by_global_norm(limit).update(
-            grads, state.clip_state, params, measured_norm=measured
-        )
+        clipped, changed = limit_globally(leaves, measured, limit)
         usable = jnp.isfinite(norm) & (norm > 0)
         new = _observe(state, jnp.where(spike, limit, jnp.where(usable, norm, 0)), warm, decay)
         spikes = jnp.where(spike, state.spikes_in_a_row + 1, 0)
@@ -97,6 +96,8 @@ def clip_spikes(
             norms_seen=jnp.where(restart, 0, new.norms_seen),
             spikes_in_a_row=jnp.where(restart, 0, spikes),
         )
-        return grads, optax.tree.where(usable, new, state)._replace(clip_state=clip_state)
+        new = optax.tree.where(usable, new, state)
+        clip_state = record_clip(state.clip_state, measured, changed)
+        return as_updates(grads, clipped, params), new._replace(clip_state=clip_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

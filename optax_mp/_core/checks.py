@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core.trees import PyTree, is_inexact, widen
+from optax_mp._core.trees import PyTree, is_inexact, is_traced, widen
 
 Number = jax.typing.ArrayLike
 
@@ -24,7 +24,7 @@ def number(name: str, value: Any, accept: Callable[[float], bool], wanted: str) 
     if not isinstance(value, (int, float, np.number, np.ndarray, jax.Array)) or np.ndim(value):
         hint = " To schedule it, use optax.inject_hyperparams." if callable(value) else ""
         raise TypeError(f"{name} must be a number, but got {value!r}.{hint}")
-    if not isinstance(value, jax.core.Tracer) and not accept(float(value)):
+    if not is_traced(value) and not accept(float(value)):
         raise ValueError(f"{name} must be {wanted}, but got {value}.")
     if not isinstance(value, jax.Array):
         return float(value)
@@ -35,11 +35,13 @@ def non_negative(name: str, value: Any) -> Any:
     return number(name, value, lambda x: x >= 0, "zero or positive")
 
 
+def finite_non_negative(name: str, value: Any) -> Any:
+    return number(name, value, lambda x: 0 <= x < math.inf, "finite and not negative")
+
+
 def rate(name: str, value: Any) -> Any:
     """A non-negative number, or a schedule."""
-    if callable(value):
-        return value
-    return number(name, value, lambda x: 0 <= x < math.inf, "finite and not negative")
+    return value if callable(value) else finite_non_negative(name, value)
 
 
 def full_precision(name: str, value: Any) -> Any:
@@ -51,6 +53,10 @@ def full_precision(name: str, value: Any) -> Any:
             "it inside mixed_precision, or pass it hyperparam_dtype=jnp.float32."
         )
     return value
+
+
+def epsilon(name: str, value: Any) -> Any:
+    return non_negative(name, full_precision(name, value))
 
 
 def decay_rate(name: str, value: Any) -> Any:
@@ -65,7 +71,7 @@ def count(name: str, value: Any) -> Any:
 
 def static(name: str, value: Any, default: int) -> Any:
     """A number that fixes the structure of the program. None stands for `default`."""
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise TypeError(
             f"{name} fixes the structure of the program, so it can't be traced. With "
             f"optax.inject_hyperparams, pass static_args=({name!r},)."
@@ -112,6 +118,17 @@ def state_type(who: str, state: Any, kind: type) -> None:
             f"{who} expected its own state, a {kind.__name__}, but got a {type(state).__name__}. "
             "Pass what this optimizer's init returned, as in update(grads, state, params)."
         )
+
+
+def not_narrowed(path: str, array: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Refuses an array of a state that was cast to 16 bits, where init makes it `dtype`."""
+    if is_inexact(array) and array.dtype.itemsize < min(np.dtype(dtype).itemsize, 4):
+        raise ValueError(
+            f"The state's {path!r} is {array.dtype}, but init makes it {np.dtype(dtype)}, and in "
+            "16 bits it would stop moving. Save a state in its own dtypes. To go on from this one: "
+            "optax.tree.cast_like(state, tx.init(params))."
+        )
+    return array
 
 
 def same_leaves(

@@ -1,4 +1,6 @@
-"""The choices that depend on how and where the code runs."""
+"""The choices that depend on the compiler. Each is made at lowering, never from the host's devices:
+programs for accelerators are compiled and exported on CPU hosts too.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,23 +10,56 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_mp._core.sharding import agreeing, is_on_a_mesh
+from optax_mp._core.trees import is_traced
+
 T = TypeVar("T")
 
+# Inside `with accelerator_forms(True)` a CPU runs the forms of a GPU, so that it can test them.
+accelerator_forms = jax.make_user_context(False)
 
-def by_platform(*args: Any, cpu: Callable[..., T], default: Callable[..., T]) -> T:
-    return lax.platform_dependent(*args, cpu=cpu, default=default)
+
+def by_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
+    if accelerator_forms.value:
+        return accelerator(*args)
+    cpu, accelerator = agreeing(cpu, accelerator, *args)
+    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
 
 
-def on_one_cpu(*args: Any, cpu: Callable[..., T], default: Callable[..., T]) -> T:
+def on_one_cpu(*args: Any, cpu: Callable[..., T], elsewhere: Callable[..., T]) -> T:
     """Like `by_platform`, for a CPU form whose reshapes would gather a sharded array."""
-    if jax.device_count() > 1:
-        return default(*args)
-    return by_platform(*args, cpu=cpu, default=default)
+    if is_on_a_mesh(args):
+        return elsewhere(*args)
+    return by_platform(*args, cpu=cpu, accelerator=elsewhere)
+
+
+def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`lax.cond`, which outside `jit` would compile both branches again on every call."""
+    if not is_traced(predicate):
+        return taken() if predicate else otherwise()
+    return lax.cond(predicate, *agreeing(taken, otherwise))
 
 
 def opaque(value: np.generic | np.ndarray) -> jax.Array:
     """A constant that XLA's algebraic simplifier can't see."""
     return lax.optimization_barrier(value)
+
+
+def indices(values: list[int]) -> list[jax.Array]:
+    """Indices for `dynamic_slice`, one for each of many kernels that are alike but for them.
+
+    A CPU compiles identical kernels once, so there each reads its index from an array; a scalar
+    would be inlined. On an accelerator such an array costs a kernel of its own.
+    """
+
+    def hidden() -> list[jax.Array]:
+        pairs = (opaque(np.array([value, 0], np.int32)) for value in values)
+        return [lax.index_in_dim(pair, 0, keepdims=False) for pair in pairs]
+
+    def plain() -> list[Any]:
+        return [np.int32(value) for value in values]
+
+    return by_platform(cpu=hidden, accelerator=plain)
 
 
 @jax.jit
@@ -40,7 +75,7 @@ def fence(values: T, beside: jax.Array) -> T:
         return lax.cond(always, lambda v: v, lambda v: jax.tree.map(jnp.zeros_like, v), values)
 
     first = lax.stop_gradient(beside.reshape(-1)[0])
-    return on_one_cpu(values, first, cpu=hidden, default=lambda values, _: values)
+    return on_one_cpu(values, first, cpu=hidden, elsewhere=lambda values, _: values)
 
 
 def reduce_together(
@@ -52,24 +87,3 @@ def reduce_together(
     """
     starts = [identity] * len(arrays)
     return lax.reduce(arrays, starts, lambda a, b: list(map(combine, a, b)), [axis])
-
-
-def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """`lax.cond`, which outside `jit` would compile both branches again on every call."""
-    if not isinstance(predicate, jax.core.Tracer):
-        return taken() if predicate else otherwise()
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return lax.cond(predicate, taken, otherwise)
-    # Under shard_map, the branches must agree on the axes along which each result varies.
-    types = jax.eval_shape(taken), jax.eval_shape(otherwise)
-
-    def vary(x: Any, *others: Any) -> Any:
-        axes = {axis for other in others for axis in jax.typeof(other).manual_axis_type.varying}
-        missing = axes - jax.typeof(x).manual_axis_type.varying
-        return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
-
-    return lax.cond(
-        predicate,
-        lambda: jax.tree.map(vary, taken(), *types),
-        lambda: jax.tree.map(vary, otherwise(), *types),
-    )

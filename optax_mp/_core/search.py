@@ -9,19 +9,21 @@ import optax
 from optax_mp._core.trees import PyTree
 
 
-def is_link_state(node: Any) -> bool:
-    """optax's convention, which this package follows: a NamedTuple called ...State."""
-    return isinstance(node, tuple) and hasattr(node, "_fields") and "State" in type(node).__name__
+def is_record(node: Any) -> bool:
+    """A NamedTuple with fields or without: what links keep their state in."""
+    is_named = isinstance(node, tuple) and hasattr(node, "_fields")
+    return is_named and not isinstance(node, optax.MaskedNode)
 
 
 def walk(tree: PyTree, labels: tuple = ()) -> Iterator[tuple[tuple, Any]]:
-    """Each link's state, outermost and earliest first, with its `optax.partition` labels."""
-    for node in jax.tree.leaves(tree, is_leaf=is_link_state):
+    """Each record, outermost and earliest first, with its `optax.partition` labels."""
+    for node in jax.tree.leaves(tree, is_leaf=is_record):
+        if is_record(node):
+            yield labels, node
         if isinstance(node, optax.PartitionState):
             for label in sorted(node.inner_states):
                 yield from walk(node.inner_states[label], (*labels, label))
-        elif is_link_state(node):
-            yield labels, node
+        elif is_record(node):
             yield from walk(tuple(node), labels)
 
 
@@ -29,27 +31,32 @@ def find(tree: PyTree, kinds: type | tuple[type, ...]) -> list[Any]:
     return [node for _, node in walk(tree) if isinstance(node, kinds)]
 
 
-def map_links(fn: Callable[[tuple, Any], Any], tree: PyTree, labels: tuple = ()) -> PyTree:
-    """`tree` with `fn(labels, state)` for each link's state, in the order of `walk`."""
+def map_records(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    """`tree` with `fn(record)` for each record, in the order of `walk`."""
 
     def visit(node: Any) -> Any:
-        if isinstance(node, optax.PartitionState):
-            groups = node.inner_states
-            return type(node)({k: map_links(fn, groups[k], (*labels, k)) for k in sorted(groups)})
-        if not is_link_state(node):
-            return node
-        return type(node)(*map_links(fn, tuple(fn(labels, node)), labels))
+        return type(node)(*map_records(fn, tuple(fn(node)))) if is_record(node) else node
 
-    return jax.tree.map(visit, tree, is_leaf=is_link_state)
+    return jax.tree.map(visit, tree, is_leaf=is_record)
+
+
+def is_frozen(group: optax.MaskedState) -> bool:
+    """Whether this is the state of `optax.set_to_zero` under a mask, as far as a state can tell."""
+    return type(group.inner_state) is optax.EmptyState
 
 
 def optimizer_state(state: Any) -> PyTree:
-    """The optimizer state in `state`, which may be a Flax `TrainState` or `nnx.Optimizer`."""
+    """The optimizer state in `state`, which may be a Flax `TrainState` or `nnx.Optimizer`.
+
+    The parameters, passed by mistake, would read as a state without a loss scale. Only optax's
+    convention of calling a state ...State tells the two apart.
+    """
     found = getattr(state, "opt_state", state)
-    if not (isinstance(found, tuple) and not found) and next(walk(found), None) is None:
+    is_empty_chain = isinstance(found, tuple) and not found
+    if not is_empty_chain and not any("State" in type(x).__name__ for _, x in walk(found)):
         raise TypeError(
             f"state must be an optimizer state, but got a {type(state).__name__} that holds "
             "none. Pass what tx.init returned, a TrainState or an nnx.Optimizer, not the "
-            "parameters."
+            "parameters. If it is the state of your own optimizer, end its class's name in State."
         )
     return found

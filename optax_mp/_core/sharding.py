@@ -9,13 +9,48 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_mp._core.trees import PyTree
+from optax_mp._core.trees import PyTree, is_traced
 
 
 def explicit(x: Any) -> NamedSharding | None:
     """The sharding in the type of `x`, if its mesh has Explicit axes."""
     sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
+
+
+def is_on_a_mesh(tree: PyTree) -> bool:
+    """Whether the context, or the type of a leaf, has a mesh of several devices."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    return any(mesh.size > 1 for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
+
+
+def varying_like(tree: PyTree, others: PyTree) -> PyTree:
+    """Under `shard_map`, `tree` typed as varying along each axis that any of `others` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+
+    def axes(x: Any) -> frozenset:
+        return jax.typeof(x).manual_axis_type.varying
+
+    wanted = frozenset().union(*map(axes, jax.tree.leaves(others)))
+
+    def vary(x: Any) -> Any:
+        missing = tuple(sorted(wanted - axes(x)))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree)
+
+
+def agreeing(first: Callable, second: Callable, *args: Any) -> tuple[Callable, Callable]:
+    """Two branches, whose results under `shard_map` vary along the same axes, as they must."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return first, second
+    types = jax.eval_shape(first, *args), jax.eval_shape(second, *args)
+
+    def varied(fn: Callable) -> Callable:
+        return lambda *args: jax.tree.map(lambda x, *both: varying_like(x, both), fn(*args), *types)
+
+    return varied(first), varied(second)
 
 
 def replicated(x: jax.Array) -> jax.Array:
@@ -28,7 +63,7 @@ def placed_like(x: jax.Array, like: Any) -> jax.Array:
     sharding = explicit(like)
     if sharding is None or sharding == explicit(x):
         return x
-    if not isinstance(like, jax.core.Tracer):
+    if not is_traced(like):
         sharding = getattr(like, "sharding", sharding)
     return jax.reshard(x, sharding)
 
@@ -59,7 +94,7 @@ def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
 
 def zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Zeros for a summary of `weight`, on the devices that hold the weight."""
-    traced = isinstance(weight, jax.core.Tracer)
+    traced = is_traced(weight)
     sharding = explicit(weight) if traced else getattr(weight, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return jnp.zeros(shape, dtype)
@@ -68,10 +103,18 @@ def zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return jnp.zeros(shape, dtype, device=fitted(sharding, shape))
 
 
+def on_device(x: Any) -> Any:
+    """`x` in the device's own memory, where it can be computed with."""
+    if not isinstance(x, jax.Array) or jax.typeof(x).memory_space == jax.memory.Space.Device:
+        return x
+    return jax.device_put(x, jax.memory.Space.Device)
+
+
 def copied_to(x: Any, like: Any, *, cast: bool = True) -> jax.Array:
     """A copy of `x` on the devices of `like` and, with `cast`, in its dtype."""
     dtype = getattr(like, "dtype", None) if cast else None
-    if isinstance(like, jax.core.Tracer) or not isinstance(like, jax.Array):
+    x = on_device(x)
+    if is_traced(like) or not isinstance(like, jax.Array):
         return jnp.array(x, dtype)
     if like.committed:
         return jax.device_put(jnp.array(x, dtype), like.sharding)

@@ -20,6 +20,10 @@ Leaves = dict[str, jax.Array]
 _BOX_KEY = jax.tree_util.GetAttrKey("value")
 
 
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
 def is_hole(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
@@ -83,8 +87,25 @@ def real_dtype(dtype: Any) -> np.dtype:
 
 
 def widen(x: jax.Array) -> jax.Array:
+    """`x` in 32 bits or more, with the value that its own dtype stores.
+
+    A GPU's compiler drops a cast to 16 bits and back in some readers and not in others. Without
+    the barrier, a check could pass a value that its user then sees as inf.
+    """
     dtype = wide_dtype(x.dtype)
-    return x if x.dtype == dtype else jax.lax.convert_element_type(x, dtype)
+    if x.dtype == dtype:
+        return x
+    stored = jax.lax.optimization_barrier(x) if is_traced(x) else x
+    return jax.lax.convert_element_type(stored, dtype)
+
+
+def is_narrow(x: Any) -> bool:
+    return x.dtype.itemsize < 4
+
+
+def select(flag: jax.Array | None, new: PyTree, old: PyTree) -> PyTree:
+    """`new` if `flag` is true or None, and otherwise `old`."""
+    return new if flag is None else jax.tree.map(lambda a, b: jnp.where(flag, a, b), new, old)
 
 
 def wide_leaves(tree: PyTree) -> Leaves:
@@ -130,7 +151,7 @@ def field_entries(field: Any) -> dict[str, Any]:
 
 def path_id(path: str) -> np.uint32:
     """A non-zero number for a path, the same in every process."""
-    return np.uint32(zlib.crc32(path.encode()) or 1)
+    return np.uint32(zlib.crc32(path.encode(errors="surrogatepass")) or 1)
 
 
 def unboxed(field: PyTree) -> jax.Array:

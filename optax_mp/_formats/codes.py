@@ -18,8 +18,9 @@ from jax import lax
 
 from optax_mp._core.platforms import fence, reduce_together
 from optax_mp._core.sharding import zeros_beside
+from optax_mp._numerics.noise import dither_like, mix
 from optax_mp._numerics.packing import round_up
-from optax_mp._numerics.rounding import dither_like, from_bits, mix, to_bits
+from optax_mp._numerics.rounding import from_bits, to_bits
 
 GROUP = 64
 _BINADE = 1 << 23  # a factor of two, in the bits of a float32

@@ -1,19 +1,19 @@
 """Where each leaf's Adam moments lie."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from optax_mp._core import checks
 from optax_mp._core.tables import PathReport, Table, shape_text
-from optax_mp._core.trees import PyTree, real_dtype, trainable, wide_dtype
-from optax_mp._formats import codes
+from optax_mp._core.trees import PyTree, trainable, wide_dtype
+from optax_mp._formats.moments import MomentFormat, chosen, named
 from optax_mp._numerics.packing import offsets
 
-MOMENTS = ("float32", "int8")
+PACKED = "<packed>"  # stands for a path, where the flat arrays are treated like one more leaf
 _PACK_BELOW = 8192
 _ALIGNMENT = 64
 
@@ -33,8 +33,11 @@ class Layout(PathReport[Slot]):
     def __init__(
         self, leaves: Mapping[str, Any], packed: list[str], moments: str, alignment: int
     ) -> None:
-        self.moments, self.alignment, self.packed = moments, alignment, packed
-        self.block = alignment if moments == "int8" else alignment // 4
+        self.moments = moments
+        self.format = named(moments)
+        self.alignment = alignment
+        self.packed = packed
+        self.block = alignment // self.format.dtypes[0].itemsize
         *starts, self.packed_size = offsets([leaves[path].size for path in packed], self.block)
         start_of = dict(zip(packed, starts))
         slots = {
@@ -42,32 +45,30 @@ class Layout(PathReport[Slot]):
             for path, x in leaves.items()
         }
         super().__init__(slots)
+        self.own = [path for path in leaves if path not in start_of]
 
     @property
     def fingerprint(self) -> str:
         """A name that changes with any path, shape or offset."""
         text = ";".join(f"{p}:{shape_text(s.shape)}:{s.offset}" for p, s in self.items())
-        return f"{self.moments}_{self.alignment}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+        return f"{self.moments}_{self.alignment}_{digest[:16]}"
+
+    def format_of(self, path: str) -> MomentFormat:
+        """The format of a leaf's moments, or of the flat arrays."""
+        return self.format if path == PACKED else self.format.for_dtype(self[path].dtype)
 
     def quantized(self, dtype: np.dtype) -> bool:
-        """float64 and complex leaves are never cut to 8 bits."""
-        return self.moments == "int8" and dtype == np.float32
+        """Whether the moments of a leaf of `dtype` are kept as codes."""
+        return self.format.for_dtype(dtype).has_scales
 
     def stats(self) -> dict[str, Any]:
         """Counts of leaves and elements, and the bytes of the moments as allocated."""
-        arrays = [(s.shape, s.dtype) for s in self.values() if s.offset is None]
-        arrays.append(((self.packed_size,), np.dtype(np.float32)))
-        first = second = 0
-        for shape, dtype in arrays:
-            size = math.prod(shape)
-            if self.quantized(dtype):
-                each = size + 4 * math.prod(codes.groups_shape(shape))
-                first, second = first + each, second + each
-            else:
-                first += size * dtype.itemsize
-                second += size * real_dtype(dtype).itemsize
+        sizes = [self.format_of(path).pair_bytes(self[path].shape) for path in self.own]
+        sizes.append(self.format.pair_bytes((self.packed_size,)))
+        first, second = map(sum, zip(*sizes))
         unused = self.packed_size - sum(self[path].size for path in self.packed)
-        padding = 2 * unused * self.alignment // self.block
+        padding = unused * sum(dtype.itemsize for dtype in self.format.dtypes)
         return {
             "leaves": len(self),
             "elements": sum(slot.size for slot in self.values()),
@@ -107,14 +108,16 @@ class LayoutOptions(NamedTuple):
 
     @classmethod
     def checked(
-        cls, moments: str, pack_below: float | None, alignment: int | None
+        cls, moments: str, mu_dtype: Any, pack_below: float | None, alignment: int | None
     ) -> "LayoutOptions":
-        moments = checks.choice("moments", moments, MOMENTS)
+        form = chosen(moments, mu_dtype)
         below = checks.static("pack_below", pack_below, _PACK_BELOW)
         step = checks.count("alignment", checks.static("alignment", alignment, _ALIGNMENT))
-        if moments == "float32" and step % 4:
-            raise ValueError(f"alignment is in bytes, and must be a multiple of 4, but got {step}.")
-        return cls(moments, checks.non_negative("pack_below", below), step)
+        if step % (itemsize := form.dtypes[0].itemsize):
+            raise ValueError(
+                f"alignment is in bytes, and must be a multiple of {itemsize}, but got {step}."
+            )
+        return cls(form.name, checks.non_negative("pack_below", below), step)
 
     def of(self, leaves: Mapping[str, Any]) -> Layout:
         packed = [
@@ -122,6 +125,10 @@ class LayoutOptions(NamedTuple):
             for path, x in leaves.items()
             if x.size < self.pack_below and wide_dtype(x.dtype) == np.float32
         ]
+        if PACKED in leaves and PACKED not in packed:
+            raise ValueError(
+                f"Adam's state keeps the name {PACKED!r} for itself. Rename that leaf."
+            )
         return Layout(leaves, packed, self.moments, self.alignment)
 
 
@@ -129,6 +136,7 @@ def layout(
     params: PyTree,
     *,
     moments: str = "float32",
+    mu_dtype: jax.typing.DTypeLike | None = None,
     pack_below: float | None = None,
     alignment: int | None = None,
 ) -> Layout:
@@ -137,6 +145,7 @@ def layout(
     Args:
         params: Arrays, or the result of `jax.eval_shape`.
         moments: As in `scale_by_adam`.
+        mu_dtype: As in `scale_by_adam`.
         pack_below: As in `scale_by_adam`.
         alignment: As in `scale_by_adam`.
 
@@ -145,4 +154,4 @@ def layout(
         >>> places["b"].offset, places["b"].size, places.stats()["momentum_bytes"]
         (16, 10, 128)
     """
-    return LayoutOptions.checked(moments, pack_below, alignment).of(trainable(params))
+    return LayoutOptions.checked(moments, mu_dtype, pack_below, alignment).of(trainable(params))

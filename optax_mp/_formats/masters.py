@@ -1,8 +1,6 @@
-"""The ways to keep a 16-bit weight's float32 value.
+"""The ways to keep a 16-bit weight's float32 value, its master."""
 
-What is kept beside the weight tells the format: a float32 master, an int16 remainder, or nothing.
-"""
-
+import abc
 import functools
 
 import jax
@@ -10,68 +8,151 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import widen
+from optax_mp._core.trees import select, widen
 from optax_mp._numerics import rounding
+from optax_mp._numerics.noise import noise_like
 
-MODES = ("full", "remainder", "stochastic")
-
-
-def is_narrow(weight: jax.Array) -> bool:
-    return weight.dtype.itemsize < 4
+Kept = jax.Array | None  # what a format keeps beside a weight
 
 
-def kept_dtype(path: str, weight: jax.Array, mode: str) -> np.dtype | None:
-    """The dtype of what `mode` keeps beside `weight`."""
-    if weight.dtype.itemsize < 2:
-        raise TypeError(
-            f"The leaf {path!r} is {weight.dtype}, and weights below 16 bits can't be trained. "
-            "Cast it with optax_mp.cast, or freeze it with optax.partition."
-        )
-    if not is_narrow(weight) or mode == "stochastic":
-        return None
-    return np.dtype(
-        np.int16 if mode == "remainder" and weight.dtype == jnp.bfloat16 else np.float32
+class MasterFormat(abc.ABC):
+    """A step calls `read`, adds the update, and calls `reachable` and then `write`."""
+
+    kept_dtype: np.dtype | None = None
+    needs_noise = False
+
+    def for_dtype(self, dtype: np.dtype) -> "MasterFormat":
+        """The format that serves weights of `dtype` when this one is asked for."""
+        return self
+
+    @abc.abstractmethod
+    def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        """The master, in float32."""
+
+    def reachable(self, weight: jax.Array, master: jax.Array, key: jax.Array | None) -> jax.Array:
+        """The master that the format holds after a step from `weight` towards `master`."""
+        return master
+
+    def unmoved(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        """What stands for the result of `reachable` when no step is taken."""
+        return self.read(weight, kept)
+
+    @abc.abstractmethod
+    def write(
+        self, master: jax.Array, dtype: np.dtype, kept: Kept = None, ran: jax.Array | None = None
+    ) -> tuple[jax.Array, Kept]:
+        """The value of the stored weight, as float32, and what to keep beside it.
+
+        If `ran` is false, `master` came from `unmoved`, and `kept` must stay bit for bit.
+        """
+
+    def adopt(self, master: jax.Array, weight: jax.Array) -> Kept:
+        """What to keep beside `weight` for `master`, which counts only where it rounds to it."""
+        best = widen(weight)
+        # The formats break ties differently. One float32 step towards the weight settles a tie.
+        for candidate in (jnp.nextafter(master, best), master):
+            fits = self.write(candidate, weight.dtype)[0] == widen(weight)
+            best = jnp.where(fits, candidate, best)
+        return self.write(best, weight.dtype)[1]
+
+    def start(self, weight: jax.Array) -> Kept:
+        """What to keep when the master is the weight itself."""
+        return None if self.kept_dtype is None else jnp.zeros_like(weight, self.kept_dtype)
+
+
+class Full(MasterFormat):
+    """Keeps the master. Where the stored weight is no longer its rounding, the weight wins."""
+
+    kept_dtype = np.dtype(np.float32)
+
+    def start(self, weight: jax.Array) -> Kept:
+        return widen(weight)
+
+    def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        assert kept is not None
+        stored = widen(placed_like(weight, kept))
+        return jnp.where(rounding.nearest(kept, weight.dtype) == stored, kept, stored)
+
+    def unmoved(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        assert kept is not None
+        return kept
+
+    def write(
+        self, master: jax.Array, dtype: np.dtype, kept: Kept = None, ran: jax.Array | None = None
+    ) -> tuple[jax.Array, Kept]:
+        return rounding.nearest(master, dtype), master
+
+
+class Remainder(MasterFormat):
+    """Keeps the 16 bits of the master that a bfloat16 weight lacks."""
+
+    kept_dtype = np.dtype(np.int16)
+
+    def for_dtype(self, dtype: np.dtype) -> MasterFormat:
+        return self if dtype == jnp.bfloat16 else FORMATS["full"]
+
+    def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        assert kept is not None
+        return rounding.join(placed_like(weight, kept), kept)
+
+    def reachable(self, weight: jax.Array, master: jax.Array, key: jax.Array | None) -> jax.Array:
+        # After a step that cancels 16 bits of the weight, a float32 update can't land on the
+        # rounded master. The master goes where it lands, or the remainder would fit no weight.
+        start = widen(placed_like(weight, master))
+        rounded = rounding.nearest(master, weight.dtype)
+        landed = rounding.nearest(start + (rounded - start), weight.dtype)
+        return rounding.straight_through(master, jnp.where(landed == rounded, master, landed))
+
+    def write(
+        self, master: jax.Array, dtype: np.dtype, kept: Kept = None, ran: jax.Array | None = None
+    ) -> tuple[jax.Array, Kept]:
+        # The weight follows from the selected remainder, so that a TPU writes both in one pass.
+        remainder = select(ran, rounding.low_bits(master), kept)
+        return rounding.without(master, remainder), remainder
+
+
+class Stochastic(MasterFormat):
+    """Keeps nothing. Each step is rounded without bias, and the weight is its own master."""
+
+    needs_noise = True
+
+    def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        return widen(weight)
+
+    def reachable(self, weight: jax.Array, master: jax.Array, key: jax.Array | None) -> jax.Array:
+        assert key is not None
+        return rounding.stochastic(master, weight.dtype, noise_like(master, key))
+
+    def unmoved(self, weight: jax.Array, kept: Kept) -> jax.Array:
+        return weight
+
+    def write(
+        self, master: jax.Array, dtype: np.dtype, kept: Kept = None, ran: jax.Array | None = None
+    ) -> tuple[jax.Array, Kept]:
+        if master.dtype == dtype:  # `reachable` has rounded it
+            return master.astype(jnp.float32), None
+        return rounding.nearest(master, dtype), None
+
+
+FORMATS: dict[str, MasterFormat] = {
+    "full": Full(),
+    "remainder": Remainder(),
+    "stochastic": Stochastic(),
+}
+
+
+def format_of(kept: Kept) -> MasterFormat:
+    """The format that keeps such an array. A saved state names its format in no other way."""
+    for candidate in FORMATS.values():
+        if str(candidate.kept_dtype) == str(None if kept is None else kept.dtype):
+            return candidate
+    raise ValueError(
+        f"The state holds masters of dtype {getattr(kept, 'dtype', None)}, which no format keeps. "
+        "Save and restore a state in the dtypes that init gives it."
     )
 
 
-@jax.jit
-def read(weight: jax.Array, kept: jax.Array | None) -> jax.Array:
-    """The master. Where the stored weight is no longer its rounding, the stored weight wins."""
-    if kept is None:
-        return widen(weight)
-    weight = placed_like(weight, kept)
-    if kept.dtype == jnp.int16:
-        return rounding.join(weight, kept)
-    return jnp.where(rounding.nearest(kept, weight.dtype) == widen(weight), kept, widen(weight))
-
-
-@jax.jit
-def reachable(weight: jax.Array, master: jax.Array) -> jax.Array:
-    """`master`, unless a float32 update can't take `weight` to its rounding: then where it lands.
-
-    That needs a step that cancels 16 bits of the weight. `read` settles it for a full master, but
-    a remainder would be joined to the wrong weight.
-    """
-    start, rounded = widen(placed_like(weight, master)), rounding.nearest(master, weight.dtype)
-    landed = rounding.nearest(start + (rounded - start), weight.dtype)
-    return rounding.straight_through(master, jnp.where(landed == rounded, master, landed))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def write(
-    master: jax.Array, dtype: np.dtype, kept: np.dtype | None
-) -> tuple[jax.Array, jax.Array | None]:
-    """The stored weight in `dtype`, and what is kept beside it."""
-    if kept == jnp.int16:
-        return rounding.split(master)
-    weight = rounding.nearest(master, dtype).astype(dtype)
-    return weight, None if kept is None else jnp.copy(master)
-
-
-def adopt(master: jax.Array, weight: jax.Array, kept: np.dtype) -> jax.Array:
-    """What to keep beside `weight` for `master`, which counts only where the weight rounds it."""
-    best = widen(weight)
-    # The formats break ties differently. One float32 step towards the weight settles a tie.
-    for candidate in (jnp.nextafter(master, best), master):
-        best = jnp.where(write(candidate, weight.dtype, kept)[0] == weight, candidate, best)
-    return write(best, weight.dtype, kept)[1]
+@functools.partial(jax.jit, static_argnums=0)
+def read(master_format: MasterFormat, weight: jax.Array, kept: Kept) -> jax.Array:
+    """`master_format.read`, traced once for each shape."""
+    return master_format.read(weight, kept)

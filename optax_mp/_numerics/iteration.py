@@ -15,7 +15,7 @@ from jax import lax
 
 from optax_mp._core import checks
 from optax_mp._core.platforms import by_platform
-from optax_mp._core.trees import multiply, real_dtype
+from optax_mp._core.trees import is_traced, multiply, real_dtype
 from optax_mp._numerics.norms import axis_norms, normalized
 
 Coefficients = str | Sequence[Sequence[float]] | np.ndarray | jax.Array
@@ -62,7 +62,7 @@ class Iteration(NamedTuple):
 def _checked_table(given: Any) -> Any:
     table, traced = (
         checks.full_precision("coefficients", given),
-        isinstance(given, jax.core.Tracer),
+        is_traced(given),
     )
     try:
         table = table if traced else np.array(table, float)
@@ -155,7 +155,7 @@ def _orthogonalize(stack: jax.Array, table: jax.Array, dtype: np.dtype | None) -
         products = _Products(default if chosen is None else chosen, use_symmetry=False)
         return jax.vmap(lambda x: _iterate(x, table, products))(stack)
 
-    return by_platform(stack, cpu=on_cpu, default=elsewhere)
+    return by_platform(stack, cpu=on_cpu, accelerator=elsewhere)
 
 
 def orthogonalize_wide(stack: jax.Array, iteration: Iteration) -> jax.Array:

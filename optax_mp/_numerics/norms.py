@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_mp._core import channel
 from optax_mp._core.platforms import on_one_cpu, opaque, reduce_together
 from optax_mp._core.trees import multiply, real_dtype, widen
-from optax_mp._numerics.packing import block_owners, pack
+from optax_mp._numerics.packing import pack, sum_by_owner
 
 # Powers of two: the unit of the small sum, the unit of the large sum, and the least plain sum
 # that can have lost nothing of note to underflow.
@@ -40,7 +41,7 @@ class Norm(NamedTuple):
 
 
 def _squares(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
-    x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype)
+    x = (jnp.abs(x) if jnp.iscomplexobj(x) else widen(x)).astype(dtype)
     small, large, _ = _EXPONENTS[dtype.itemsize]
     # XLA would rewrite (x * c) * (x * c) as (x * x) * (c * c) if it knew c.
     up, down = opaque(dtype.type(2.0**-small)), opaque(dtype.type(2.0**-large))
@@ -70,7 +71,7 @@ def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _large_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return on_one_cpu(x, cpu=lambda x: _tiled_sums(x, dtype), default=lambda x: _sums(x, dtype))
+    return on_one_cpu(x, cpu=lambda x: _tiled_sums(x, dtype), elsewhere=lambda x: _sums(x, dtype))
 
 
 def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
@@ -83,8 +84,7 @@ def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
         flat = pack(leaves, _SMALL_BLOCK, leaves[0].dtype)
     tiles = flat.reshape(-1, _TILE[0], _SMALL_BLOCK // _TILE[0])
     rows = jnp.stack([s.sum(1) for s in _tile_sums(_squares(tiles, dtype))], axis=-1)
-    owners = block_owners([x.size for x in leaves], _SMALL_BLOCK)
-    return jax.ops.segment_sum(rows, owners, len(leaves), indices_are_sorted=True)
+    return sum_by_owner(rows, [x.size for x in leaves], _SMALL_BLOCK)
 
 
 def _from_sums(sums: jax.Array) -> Norm:
@@ -158,18 +158,10 @@ def total(norms: Norm) -> Norm:
     return Norm(axis_norms(norms.root * (norms.unit / unit), (0,)).value[0], unit)
 
 
-class Measured(NamedTuple):
-    """A global norm, with the very arrays that it is the norm of."""
-
-    leaves: list[jax.Array]
-    norm: Norm
-
-
-def global_norm(leaves: list[jax.Array], measured: Measured | None = None) -> Norm:
-    """One norm over all leaves. `measured` saves the pass if no link has touched them since."""
-    if measured is not None and list(map(id, leaves)) == list(map(id, measured.leaves)):
-        return measured.norm
-    return total(leaf_norms(leaves))
+def global_norm(leaves: list[jax.Array]) -> Norm:
+    """One norm over all leaves. It takes no pass if the wrapper has measured these arrays."""
+    measured = channel.measured_norm(leaves)
+    return total(leaf_norms(leaves)) if measured is None else measured
 
 
 @jax.custom_jvp

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from optax_mp._core.platforms import opaque
+from optax_mp._core.platforms import indices
 from optax_mp._core.sharding import placed_like, replicated
 
 
@@ -26,6 +26,18 @@ def block_owners(sizes: Sequence[int], block: int) -> np.ndarray:
     return np.repeat(np.arange(len(sizes), dtype=np.int32), np.diff(offsets(sizes, block)) // block)
 
 
+def sum_by_owner(rows: jax.Array, sizes: Sequence[int], block: int) -> jax.Array:
+    """From a row for each block, the sum of each array's rows.
+
+    It gathers them. `segment_sum` would scatter, which on a GPU adds in no fixed order.
+    """
+    edges = np.array(offsets(sizes, block), np.int32)[:, None] // block
+    wanted = edges[:-1] + np.arange(np.diff(edges, axis=0).max(), dtype=np.int32)
+    beyond = len(rows)
+    own = rows.at[np.where(wanted < edges[1:], wanted, beyond)].get(mode="fill", fill_value=0)
+    return own.sum(1)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def pack(arrays: Sequence[jax.Array], block: int, dtype: np.dtype) -> jax.Array:
     """The arrays end to end, each padded with zeros to a multiple of `block` elements."""
@@ -38,20 +50,13 @@ def pack(arrays: Sequence[jax.Array], block: int, dtype: np.dtype) -> jax.Array:
     return lax.concatenate([padded(x) for x in arrays], 0)
 
 
-def _hidden(index: int) -> jax.Array:
-    """An index that the kernel which reads it takes as an argument.
-
-    Identical kernels compile once. XLA would inline a scalar, and make each leaf's kernel unique.
-    """
-    return lax.index_in_dim(opaque(np.array([index, 0], np.int32)), 0, keepdims=False)
-
-
 @functools.partial(jax.jit, static_argnums=2, keep_unused=True)  # `like` brings the devices
 def unpack(flat: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.Array]:
     """The inverse of `pack`, for arrays with the shapes and shardings of `like`."""
+    starts = indices(offsets([x.size for x in like], block)[:-1])
     parts = (
-        lax.dynamic_slice(flat, [_hidden(start)], [x.size], allow_negative_indices=False)
-        for start, x in zip(offsets([x.size for x in like], block), like)
+        lax.dynamic_slice(flat, [start], [x.size], allow_negative_indices=False)
+        for start, x in zip(starts, like)
     )
     return [placed_like(lax.reshape(part, x.shape), x) for part, x in zip(parts, like)]
 
@@ -60,6 +65,6 @@ def unpack(flat: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.A
 def unstack(array: jax.Array) -> list[jax.Array]:
     """The rows of `array`, for kernels that are alike but for their row."""
     return [
-        lax.dynamic_index_in_dim(array, _hidden(row), keepdims=False, allow_negative_indices=False)
-        for row in range(len(array))
+        lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
+        for row in indices(list(range(len(array))))
     ]

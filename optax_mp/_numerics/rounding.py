@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.sharding import explicit
+from optax_mp._core.trees import widen
 
 _FLOAT16_QUANTUM = 2.0**-24  # the spacing of float16's subnormals
 _LARGEST_SPLIT = np.uint32(0x7F7F7FFF).view(np.float32)  # rounds to a finite bfloat16
@@ -67,52 +67,27 @@ def stochastic(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
     return straight_through(x, jnp.where(jnp.isnan(x), x, rounded).astype(dtype))
 
 
-def split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` as a bfloat16 and the int16 difference between the two bit patterns.
+def low_bits(x: jax.Array) -> jax.Array:
+    """The int16 difference between the bit patterns of `x` and of the nearest bfloat16.
 
     Ties round away from zero, as the difference would not fit otherwise.
     """
-    bits = to_bits(jnp.where(jnp.isnan(x), jnp.nan, jnp.clip(x, -_LARGEST_SPLIT, _LARGEST_SPLIT)))
-    high = lax.bitcast_convert_type(((bits + 0x8000) >> 16).astype(jnp.int16), jnp.bfloat16)
-    return straight_through(x, high), bits.astype(jnp.int16)
+    return _splittable_bits(x).astype(jnp.int16)
+
+
+def without(x: jax.Array, remainder: jax.Array) -> jax.Array:
+    """The bfloat16 value, as float32, that is left of `x` without its `low_bits`."""
+    return straight_through(x, from_bits(_splittable_bits(x) - remainder.astype(jnp.int32)))
+
+
+def _splittable_bits(x: jax.Array) -> jax.Array:
+    return to_bits(jnp.where(jnp.isnan(x), jnp.nan, jnp.clip(x, -_LARGEST_SPLIT, _LARGEST_SPLIT)))
 
 
 def join(weight: jax.Array, remainder: jax.Array) -> jax.Array:
-    """The inverse of `split`. A remainder that can't belong to the weight is dropped."""
-    wide = weight.astype(jnp.float32)
+    """The inverse of `without`. A remainder that can't belong to the weight is dropped."""
+    wide = widen(weight)
     joined = from_bits(to_bits(wide) + remainder.astype(jnp.int32))
     # Beside a zero, a remainder spells a NaN or a subnormal.
     usable = jnp.isfinite(joined) & jnp.isfinite(wide) & (wide != 0)
     return straight_through(wide, jnp.where(usable, joined, wide))
-
-
-def mix(x: Any) -> jax.Array:
-    """A bijective hash of uint32: the finalizer of MurmurHash3 (Appleby)."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
-def salt(*parts: jax.typing.ArrayLike) -> jax.Array:
-    """One uint32 from several integers, such as a seed, a step and a leaf's number."""
-    mixed = jnp.uint32(0x9E3779B9)
-    for part in parts:
-        mixed = mix(mixed + jnp.asarray(part).astype(jnp.uint32))
-    return mixed
-
-
-def dither_like(x: jax.Array, key: jax.Array) -> jax.Array:
-    """uint32 values from `key` and each element's place, so the same under any sharding.
-
-    Over the keys each is uniform. Under one key they are a Weyl sequence: spread evenly.
-    """
-    index = jnp.zeros_like(x, jnp.uint32)
-    for axis, size in enumerate(x.shape):
-        place = lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=explicit(x))
-        index = index * np.uint32(size) + place
-    return index * np.uint32(0x9E3779B1) + key
-
-
-def noise_like(x: jax.Array, key: jax.Array) -> jax.Array:
-    """`dither_like`, hashed so that the elements are independent too."""
-    return mix(dither_like(x, key))

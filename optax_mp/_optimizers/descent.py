@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from optax_mp._core import checks
@@ -30,15 +32,31 @@ def on_wide_leaves(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _cautiously(decay: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`decay`, shown only the weights that the direction takes towards zero. It adds no state."""
+
+    def agreeing(direction: jax.Array, weight: jax.Array) -> jax.Array:
+        # Signs, as the product of the values could underflow to zero.
+        agree = jnp.real(jnp.sign(direction) * jnp.conj(jnp.sign(weight))) >= 0
+        return jnp.where(agree, weight, 0)
+
+    def update(directions: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        return decay.update(directions, state, jax.tree.map(agreeing, directions, params))
+
+    return optax.GradientTransformation(decay.init, update)
+
+
 def descend(
     direction: optax.GradientTransformation,
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule,
     mask: Any = None,
+    cautious: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The update `-learning_rate * (direction + weight_decay * weights)`."""
+    decay = optax.add_decayed_weights(checks.rate("weight_decay", weight_decay), mask)
     return optax.chain(
         direction,
-        optax.add_decayed_weights(checks.rate("weight_decay", weight_decay), mask),
+        _cautiously(decay) if cautious else decay,
         optax.scale_by_learning_rate(checks.rate("learning_rate", learning_rate)),
     )

@@ -8,8 +8,19 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.trees import Leaves, PyTree, as_updates, multiply, trainable, widen
-from optax_mp._precision.overflow import empty_record, inspect, record_overflow
+from optax_mp._core.holdings import Held, Role
+from optax_mp._core.sharding import varying_like
+from optax_mp._core.trees import (
+    Leaves,
+    PyTree,
+    as_updates,
+    is_traced,
+    multiply,
+    select,
+    trainable,
+    widen,
+)
+from optax_mp._precision.overflow import Record, empty_record, inspect, judge, record
 
 
 class StaticScaleState(NamedTuple):
@@ -28,6 +39,9 @@ class DynamicScaleState(NamedTuple):
     overflows_in_a_row: jax.Array
     overflowed_leaves: jax.Array
 
+    def holdings(self) -> list[Held]:
+        return [Held(Role.BOOKKEEPING, None, self.overflowed_leaves)]
+
 
 SCALERS = (StaticScaleState, DynamicScaleState)
 
@@ -39,14 +53,15 @@ def _scale(name: str, value: Number) -> Any:
 
 
 @jax.jit
-def _unscale(grad: jax.Array, scale: jax.Array) -> jax.Array:
+def _unscale(grad: jax.Array, scale: jax.Array, wanted: jax.Array | None) -> jax.Array:
     # XLA fuses a multiplication into each of its consumers, but writes a division to memory.
-    grad = widen(grad)
+    grad = select(wanted, widen(grad), 0)
     return multiply(grad, 1 / scale.astype(jnp.finfo(grad.dtype).dtype))
 
 
-def unscale(grads: Leaves, scale: jax.Array) -> Leaves:
-    return {path: _unscale(x, scale) for path, x in grads.items()}
+def unscale(grads: Leaves, scale: jax.Array, wanted: jax.Array | None = None) -> Leaves:
+    """The true gradients in 32 bits or more, or zeros if they are not `wanted`."""
+    return {path: _unscale(x, scale, wanted) for path, x in grads.items()}
 
 
 def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
@@ -109,7 +124,7 @@ def dynamic_loss_scale(
     """
     first = _scale("initial_scale", initial_scale)
     low, high = _scale("min_scale", min_scale), _scale("max_scale", max_scale)
-    if not any(isinstance(x, jax.core.Tracer) for x in (low, first, high)):
+    if not any(is_traced(x) for x in (low, first, high)):
         bounds = [float(x) for x in (low, first, high)]
         if bounds != sorted(bounds):
             raise ValueError(
@@ -126,8 +141,9 @@ def dynamic_loss_scale(
 
     def init(params: PyTree) -> DynamicScaleState:
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        record = empty_record(trainable(params))
-        return DynamicScaleState(jnp.array(first, jnp.float32), *counts, *record)
+        leaves = trainable(params)
+        state = DynamicScaleState(jnp.array(first, jnp.float32), *counts, *empty_record(leaves))
+        return varying_like(state, leaves)
 
     def update(
         grads: PyTree,
@@ -138,7 +154,8 @@ def dynamic_loss_scale(
         **extra: Any,
     ) -> tuple[PyTree, DynamicScaleState]:
         checks.state_type("dynamic_loss_scale", state, DynamicScaleState)
-        leaves, scale = trainable(grads), state.loss_scale
+        leaves = trainable(grads)
+        scale = checks.not_narrowed("loss_scale", state.loss_scale, jnp.float32)
         verdict = inspect(leaves, 1 / scale, found_overflow)
         overflow = verdict.overflow
         updates = {p: jnp.where(overflow, fill, x) for p, x in unscale(leaves, scale).items()}
@@ -149,13 +166,14 @@ def dynamic_loss_scale(
         grow, back_off = clean >= interval, overflow & (strikes >= patience)
         scale = jnp.where(grow, multiply(scale, growth), scale)
         scale = jnp.where(back_off, multiply(scale, backoff), scale)
+        old_record = Record(
+            state.overflows_total, state.overflows_in_a_row, state.overflowed_leaves
+        )
         state = DynamicScaleState(
             jnp.clip(scale, jnp.asarray(low, jnp.float32), jnp.asarray(high, jnp.float32)),
             jnp.where(grow, 0, clean),
             jnp.where(grow, 0, strikes),
-            *record_overflow(
-                verdict, state.overflows_total, state.overflows_in_a_row, state.overflowed_leaves
-            ),
+            *record(old_record, verdict, judge(verdict)),
         )
         return as_updates(grads, updates, params), state
 

@@ -1,5 +1,7 @@
 """Running an optimizer on float32 masters of 16-bit weights."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,23 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core import checks, search
-from optax_mp._core.platforms import branch
+from optax_mp._core import channel, checks, search
+from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.sharding import placed_like
 from optax_mp._core.trees import (
     Leaves,
     PyTree,
     as_updates,
     by_path,
+    is_narrow,
     mirror,
     path_id,
     replace,
+    select,
     trainable,
     wide_leaves,
     widen,
 )
-from optax_mp._formats import masters as formats
-from optax_mp._numerics import rounding
+from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
+from optax_mp._numerics.noise import salt
+from optax_mp._numerics.norms import Norm
+from optax_mp._precision import misfits
+from optax_mp._precision.skipping import Stages, step_if
+
+Flag = jax.Array | None
+# From the flag of `Stages.move`: the gradients for `inner`, and their norm if it is known.
+Gradients = Callable[[Flag], tuple[Leaves, Norm | None]]
 
 
 class MasterState(NamedTuple):
@@ -33,6 +44,22 @@ class MasterState(NamedTuple):
     masters: PyTree
     inner_state: PyTree
     rounding_count: jax.Array | None  # the steps taken, if weights are rounded stochastically
+
+    def holdings(self) -> list[Held]:
+        return each_leaf(Role.MASTER, self.masters)
+
+
+class _Moved(NamedTuple):
+    masters: Leaves  # of the 16-bit leaves
+    wide_updates: Leaves  # of the leaves that need no master
+    inner_state: PyTree
+
+
+class _Written(NamedTuple):
+    weights: Leaves
+    kept: dict[str, Kept]
+    wide_updates: Leaves
+    inner_state: PyTree
 
 
 def _like(new: Any, old: Any) -> Any:
@@ -43,30 +70,116 @@ def _like(new: Any, old: Any) -> Any:
     return placed_like(new if same else jnp.asarray(new, old.dtype), old)
 
 
-@jax.jit
-def _move(weight: jax.Array, master: jax.Array, update: jax.Array, key: Any) -> jax.Array:
-    """The new master or, given a key, its stochastic rounding."""
+@functools.partial(jax.jit, static_argnums=0)
+def _move(
+    form: MasterFormat,
+    weight: jax.Array,
+    kept: Kept,
+    master: jax.Array,
+    update: jax.Array,
+    key: jax.Array | None,
+    run: Flag,
+) -> jax.Array:
     master = master + placed_like(update.astype(master.dtype), master)
-    if key is None:
-        return master
-    return rounding.stochastic(master, weight.dtype, rounding.noise_like(master, key))
+    return select(run, form.reachable(weight, master, key), form.unmoved(weight, kept))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _write(
+    form: MasterFormat, weight: jax.Array, kept: Kept, master: jax.Array, ran: Flag
+) -> tuple[jax.Array, Kept]:
+    rounded, kept = form.write(master, weight.dtype, kept, ran)
+    return placed_like(rounded.astype(weight.dtype), weight), kept
 
 
 @jax.jit
-def _split(master: jax.Array, remainder: jax.Array, ran: Any) -> tuple[jax.Array, jax.Array]:
-    weight, new_remainder = rounding.split(master)
-    return weight, jnp.where(ran, new_remainder, remainder)
-
-
-@jax.jit
-def _difference(weight: jax.Array, target: jax.Array, ran: Any) -> jax.Array:
-    """The float32 update that takes `weight` to `target`, rounded.
+def _difference(weight: jax.Array, new_weight: jax.Array, ran: Flag) -> jax.Array:
+    """The float32 update that takes `weight` to `new_weight`.
 
     Adding -0.0 changes no weight, whereas adding 0.0 would turn a -0.0 into 0.0.
     """
-    rounded = widen(target) if formats.is_narrow(target) else rounding.nearest(target, weight.dtype)
-    difference = -(widen(weight) - placed_like(rounded, weight))
-    return jnp.where(ran & jnp.isfinite(widen(weight)), difference, -0.0)
+    start = widen(weight)
+    difference = -(start - new_weight.astype(start.dtype))
+    moves = jnp.isfinite(start) if ran is None else ran & jnp.isfinite(start)
+    return jnp.where(moves, difference, -0.0)
+
+
+@dataclasses.dataclass
+class _Step:
+    """One call of `Masters.update`, as the stages of `step_if`."""
+
+    owner: "Masters"
+    gradients: Gradients
+    extra: dict[str, Any]
+    state: MasterState
+    params: PyTree
+
+    def __post_init__(self) -> None:
+        self.weights = trainable(self.params)
+        self.formats = self.owner.formats(self.weights)
+        kept = by_path(self.state.masters)
+        self.kept = {path: kept.get(path) for path in self.formats}
+
+    def move(self, run: Flag) -> _Moved:
+        masters = self.weights | {
+            path: read(form, self.weights[path], self.kept[path])
+            for path, form in self.formats.items()
+        }
+        updates, inner_state = self._run_inner(masters, run)
+        moved, wide_updates = {}, {}
+        for path, weight in self.weights.items():
+            form, update = self.formats.get(path), updates.get(path)
+            if form is None:
+                still = -jnp.zeros_like(weight)
+                wide_updates[path] = (
+                    still if update is None else select(run, _like(update, weight), still)
+                )
+            elif update is None:
+                moved[path] = form.unmoved(weight, self.kept[path])
+            else:
+                key = self._key(path) if form.needs_noise else None
+                moved[path] = _move(form, weight, self.kept[path], masters[path], update, key, run)
+        return _Moved(moved, wide_updates, inner_state)
+
+    def _key(self, path: str) -> jax.Array:
+        assert self.state.rounding_count is not None
+        return salt(self.owner.seed, self.state.rounding_count, path_id(path))
+
+    def _run_inner(self, masters: Leaves, run: Flag) -> tuple[Leaves, PyTree]:
+        grads, norm = self.gradients(run)
+        grads = {path: placed_like(x, masters[path]) for path, x in grads.items()}
+        old_state = self.state.inner_state
+        message = channel.Message(list(grads.values()), norm, jax.tree.leaves(old_state), run)
+        with channel.sending(message):
+            updates, new_state = self.owner.inner.update(
+                mirror(self.params, grads), old_state, mirror(self.params, masters), **self.extra
+            )
+        settled = set(map(id, message.settled))
+
+        def selected(new: Any, old: Any) -> Any:
+            return select(None if id(new) in settled else run, _like(new, old), old)
+
+        return trainable(updates), jax.tree.map(selected, new_state, old_state)
+
+    def _no_wide_updates(self) -> Leaves:
+        return {p: -jnp.zeros_like(x) for p, x in self.weights.items() if p not in self.formats}
+
+    def unmoved(self) -> _Moved:
+        masters = {
+            p: form.unmoved(self.weights[p], self.kept[p]) for p, form in self.formats.items()
+        }
+        return _Moved(masters, self._no_wide_updates(), self.state.inner_state)
+
+    def write(self, moved: _Moved, ran: Flag) -> _Written:
+        weights, kept = {}, {}
+        for path, form in self.formats.items():
+            stored = self.weights[path], self.kept[path]
+            weights[path], kept[path] = _write(form, *stored, moved.masters[path], ran)
+        return _Written(weights, kept, moved.wide_updates, moved.inner_state)
+
+    def unwritten(self) -> _Written:
+        weights = {path: self.weights[path] for path in self.formats}
+        return _Written(weights, self.kept, self._no_wide_updates(), self.state.inner_state)
 
 
 class Masters(NamedTuple):
@@ -77,114 +190,64 @@ class Masters(NamedTuple):
     mode: str = "full"
     seed: Any = 0
 
-    def _kept(self, weights: Leaves) -> dict[str, Any]:
-        dtypes = {path: formats.kept_dtype(path, x, self.mode) for path, x in weights.items()}
-        return {path: dtype for path, dtype in dtypes.items() if dtype is not None}
+    def formats(self, weights: Leaves) -> dict[str, MasterFormat]:
+        """The format of each leaf that needs a master."""
+        narrow = {path: x for path, x in weights.items() if is_narrow(x)}
+        misfits.refuse_8_bit_weights(narrow)
+        return {path: FORMATS[self.mode].for_dtype(x.dtype) for path, x in narrow.items()}
 
     def init(self, params: PyTree) -> MasterState:
-        weights, wide = trainable(params), wide_leaves(params)
+        weights = trainable(params)
         kept = {
-            path: jnp.zeros_like(weights[path], dtype)
-            if dtype == jnp.int16
-            else widen(weights[path])
-            for path, dtype in self._kept(weights).items()
+            path: form.start(weights[path])
+            for path, form in self.formats(weights).items()
+            if form.kept_dtype is not None
         }
-        inner_state = self.inner.init(mirror(params, wide))
+        inner_state = self.inner.init(mirror(params, wide_leaves(params)))
         if search.find(inner_state, MasterState):
             raise ValueError(
                 f"The optimizer inside {self.who} already keeps masters, and would see float32 "
                 "weights only. Use one wrapper: mixed_precision includes fp32_master."
             )
-        count = jnp.zeros((), jnp.int32) if self.mode == "stochastic" else None
+        misfits.check_inner(self.who, inner_state)
+        count = jnp.zeros((), jnp.int32) if FORMATS[self.mode].needs_noise else None
         return MasterState(mirror(params, kept), inner_state, count)
 
     def checked(self, grads: PyTree, state: MasterState, params: PyTree) -> Leaves:
         """The trainable gradients, once it is clear that the three arguments belong together."""
         checks.state_type(self.who, state, MasterState)
-        weights, kept = trainable(checks.required_params(self.who, params)), by_path(state.masters)
-        wanted = self._kept(weights)
-        for path in kept.keys() & weights.keys():
-            if not formats.is_narrow(weights[path]):
-                raise ValueError(
-                    f"The leaf {path!r} had 16 bits at init, but is now {weights[path].dtype}. "
-                    "Apply updates with optax.apply_updates, which keeps the dtype; "
-                    "eqx.apply_updates and a plain + do not."
-                )
-        if (state.rounding_count is None) == (self.mode == "stochastic") or any(
-            kept[path].dtype != dtype for path, dtype in wanted.items() if path in kept
-        ):
-            raise ValueError(
-                f"The state was not made with master={self.mode!r} and these dtypes. Move a run "
-                "from one mode to another with optax_mp.carry_over."
-            )
-        narrow = {path: weights[path] for path in wanted}
-        checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, checks.OTHER_TREE)
+        weights = trainable(checks.required_params(self.who, params))
+        counts_steps = state.rounding_count is not None
+        misfits.check_masters(
+            self.mode, self.formats(weights), weights, state.masters, counts_steps
+        )
         leaves = trainable(grads)
         checks.gradients_fit(leaves, weights)
         return leaves
 
     def update(
         self,
-        inputs: Callable[[], tuple[Leaves, dict[str, Any]]],
+        gradients: Gradients,
+        extra: dict[str, Any],
         state: MasterState,
         params: PyTree,
-        run: jax.Array | None = None,
+        run: Flag = None,
+        seldom: bool = False,
     ) -> tuple[PyTree, MasterState]:
         """One step, or none where `run` is false.
 
-        `inputs` gives the gradients and extra arguments for `inner`. It is called inside the
-        branch, where XLA fuses the unscaling into the optimizer.
+        `gradients` is called inside the step, where XLA fuses the unscaling into the optimizer.
         """
-        weights, kept = trainable(params), by_path(state.masters)
-        full = {path: x for path, x in kept.items() if x.dtype == jnp.float32}
-
-        def unmoved(path: str) -> jax.Array:
-            weight = weights[path]
-            if not formats.is_narrow(weight):
-                return -jnp.zeros_like(weight)
-            if path in full or path not in kept:
-                return full.get(path, weight)
-            return formats.read(weight, kept[path])
-
-        def skip() -> tuple[Leaves, PyTree]:
-            return {path: unmoved(path) for path in weights}, state.inner_state
-
-        def step() -> tuple[Leaves, PyTree]:
-            """Where each 16-bit leaf goes and each wider leaf's update, then the inner state."""
-            grads, extra = inputs()
-            masters = {path: formats.read(x, kept.get(path)) for path, x in weights.items()}
-            grads = {path: placed_like(x, masters[path]) for path, x in grads.items()}
-            updates, inner_state = self.inner.update(
-                mirror(params, grads), state.inner_state, mirror(params, masters), **extra
-            )
-            updates, moved = trainable(updates), {}
-            for path, weight in weights.items():
-                if path not in updates:
-                    moved[path] = unmoved(path)
-                elif not formats.is_narrow(weight):
-                    moved[path] = _like(updates[path], weight)
-                else:
-                    key = None if path in kept else rounding.salt(self.seed, count, path_id(path))
-                    moved[path] = _move(weight, masters[path], updates[path], key)
-                    if path in kept and path not in full:
-                        moved[path] = formats.reachable(weight, moved[path])
-            return moved, jax.tree.map(_like, inner_state, state.inner_state)
-
-        # One cond around the whole step lets XLA update the state in place; `where` would not.
-        count: Any = state.rounding_count
-        moved, inner_state = step() if run is None else branch(run, step, skip)
-        # Outside the cond, the differences fuse with apply_updates and never reach memory.
-        updates, ran = dict(moved), np.bool_(True) if run is None else run
-        for path, weight in weights.items():
-            target = moved[path]
-            if path in full:
-                kept[path] = target
-            elif path in kept:
-                target, kept[path] = _split(target, kept[path], ran)
-            if formats.is_narrow(weight):
-                updates[path] = _difference(weight, target, ran)
-        count = None if count is None else count + ran.astype(jnp.int32)
-        state = MasterState(replace(state.masters, kept), inner_state, count)
+        step = _Step(self, gradients, extra, state, params)
+        stages = Stages(step.move, step.unmoved, step.write, step.unwritten)
+        written: _Written = step_if(run, stages, seldom=seldom)
+        updates = written.wide_updates | {
+            path: _difference(step.weights[path], new, run) for path, new in written.weights.items()
+        }
+        count = state.rounding_count
+        if count is not None:
+            count = select(run, count + np.int32(1), count)
+        state = MasterState(replace(state.masters, written.kept), written.inner_state, count)
         return as_updates(params, updates), state
 
 
@@ -207,6 +270,7 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
         grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, MasterState]:
         leaves = {path: widen(x) for path, x in masters.checked(grads, state, params).items()}
-        return masters.update(lambda: (leaves, extra), state, params)
+        misfits.refuse_narrowed(state, masters.init, params)
+        return masters.update(lambda run: (leaves, None), extra, state, params)
 
     return optax.GradientTransformationExtraArgs(masters.init, update)

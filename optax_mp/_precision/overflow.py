@@ -20,6 +20,30 @@ class Verdict(NamedTuple):
     culprits: jax.Array  # for each leaf, its `path_id` if it is not finite, and zero otherwise
 
 
+class Call(NamedTuple):
+    """What becomes of one call. One of weight 0 neither counts nor is skipped."""
+
+    counts: jax.Array
+    skipped: jax.Array
+    moves_scale: jax.Array | None  # None if it always does
+
+
+class Record(NamedTuple):
+    """The skips in all and in a row, and the culprits of the last one."""
+
+    total: jax.Array
+    in_a_row: jax.Array
+    culprits: jax.Array
+
+
+def raised(flag: Number | None, axis_name: Hashable | None = None) -> jax.Array:
+    """Whether any element of `flag` is true, on any device of the axis."""
+    if flag is None:
+        return jnp.zeros((), bool)
+    here = jnp.any(jnp.asarray(flag, bool))
+    return here if axis_name is None else lax.pmax(here.astype(jnp.int32), axis_name) > 0
+
+
 def _ids(leaves: Leaves) -> np.ndarray:
     return np.array([path_id(path) for path in leaves], np.uint32)
 
@@ -34,33 +58,52 @@ def inspect(
     norms = leaf_norms(list(grads.values()))
     root, unit = total(norms)
     norm = Norm(multiply(root, reciprocal), unit)
-    overflow = ~jnp.isfinite(norm.value)
-    if found_overflow is not None:
-        overflow |= jnp.any(jnp.asarray(found_overflow, bool))
+    overflow = raised(~jnp.isfinite(norm.value) | raised(found_overflow), axis_name)
     culprits = jnp.where(jnp.isfinite(norms.root), np.uint32(0), _ids(grads))
     culprits = culprits if grads else jnp.zeros(1, jnp.uint32)
     if axis_name is not None:
-        overflow = lax.pmax(overflow.astype(jnp.int32), axis_name) > 0
         culprits = lax.pmax(culprits, axis_name)
     return Verdict(overflow, norm, culprits)
 
 
-def empty_record(leaves: Leaves) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The overflows in all and in a row, and the culprits of the last one."""
+def judge(
+    verdict: Verdict,
+    skip_step: Number | None = None,
+    weight: jax.Array | None = None,
+    axis_name: Hashable | None = None,
+) -> Call:
+    if skip_step is None and weight is None:
+        return Call(~verdict.overflow, verdict.overflow, None)
+    refused = raised(skip_step, axis_name)
+    judged = ~refused
+    if weight is not None:
+        refused |= raised(~jnp.isfinite(weight) | (weight < 0), axis_name)
+        judged = ~refused & raised(weight > 0, axis_name)
+    return Call(judged & ~verdict.overflow, refused | (judged & verdict.overflow), judged)
+
+
+def reported_norm(verdict: Verdict, axis_name: Hashable | None) -> jax.Array:
+    """The greatest norm on the axis, in float32. It is not finite after an overflow."""
+    norm = verdict.norm.value.astype(jnp.float32)
+    if axis_name is not None:
+        norm = lax.pmax(lax.stop_gradient(norm), axis_name)
+    return jnp.where(verdict.overflow & jnp.isfinite(norm), jnp.inf, norm)
+
+
+def empty_record(leaves: Leaves) -> Record:
     culprits = jnp.zeros(max(len(leaves), 1), jnp.uint32)  # Orbax refuses an empty array
-    return jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), culprits
+    return Record(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), culprits)
 
 
-def record_overflow(
-    verdict: Verdict, in_all: jax.Array, in_a_row: jax.Array, culprits: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    if culprits.shape != verdict.culprits.shape:
+def record(old: Record, verdict: Verdict, call: Call) -> Record:
+    if old.culprits.shape != verdict.culprits.shape:
         raise ValueError(
-            f"The state was made for {culprits.size} floating leaves, but the gradients have "
+            f"The state was made for {old.culprits.size} floating leaves, but the gradients have "
             f"{verdict.culprits.size}. {OTHER_TREE}"
         )
-    return (
-        jnp.where(verdict.overflow, optax.safe_increment(in_all), in_all),
-        jnp.where(verdict.overflow, optax.safe_increment(in_a_row), 0),
-        jnp.where(verdict.overflow, verdict.culprits, culprits),
+    in_a_row = jnp.where(call.counts, 0, old.in_a_row)
+    return Record(
+        jnp.where(call.skipped, optax.safe_increment(old.total), old.total),
+        jnp.where(call.skipped, optax.safe_increment(in_a_row), in_a_row),
+        jnp.where(call.skipped, verdict.culprits, old.culprits),
     )

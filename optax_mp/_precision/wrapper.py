@@ -1,5 +1,6 @@
 """The safe order in one piece: upcast, unscale, check, accumulate, step, round."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import optax
 
 from optax_mp._core import checks, search
 from optax_mp._core.checks import Number
-from optax_mp._core.trees import Leaves, PyTree, by_path, trainable
-from optax_mp._formats.masters import MODES
-from optax_mp._numerics.norms import Measured
-from optax_mp._precision import accumulation, overflow
+from optax_mp._core.holdings import Held, Role
+from optax_mp._core.sharding import varying_like
+from optax_mp._core.trees import Leaves, PyTree, by_path, select, trainable
+from optax_mp._formats.masters import FORMATS
+from optax_mp._numerics.norms import Norm
+from optax_mp._precision import accumulation, misfits, overflow
 from optax_mp._precision.loss_scales import SCALERS, DynamicScaleState, unscale
 from optax_mp._precision.master_step import Masters, MasterState
 
@@ -22,11 +25,14 @@ class MixedPrecisionState(NamedTuple):
 
     master_state: MasterState
     scale_state: PyTree
-    window_state: accumulation.WindowState | None
+    window_state: accumulation.Window | None
     grad_norm: jax.Array
     skipped_total: jax.Array
     skipped_in_a_row: jax.Array
     skipped_leaves: jax.Array
+
+    def holdings(self) -> list[Held]:
+        return [Held(Role.BOOKKEEPING, None, self.skipped_leaves)]
 
 
 def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
@@ -58,12 +64,31 @@ def _checked_seed(seed: Any) -> Any:
     return seed if isinstance(seed, jax.Array) else jnp.uint32.dtype.type(seed)
 
 
+def _taken_weight(extra: dict[str, Any], weighted: bool, length: int) -> jax.Array | None:
+    """The call's weight, taken out of `extra` if it is meant for the window."""
+    if not weighted:
+        if length > 1 and "weight" in extra:
+            warnings.warn(
+                "update got weight=, but the window takes a plain mean and passes it on to the "
+                "inner optimizer. For a weighted mean, give mixed_precision weighted=True.",
+                stacklevel=3,
+            )
+        return None
+    if extra.get("weight") is None:
+        raise TypeError(
+            "With weighted=True each call needs its weight: update(grads, state, params, "
+            "weight=n). Linen's apply_gradients passes none, so call tx.update yourself."
+        )
+    return jnp.asarray(checks.finite_non_negative("weight", extra.pop("weight")), jnp.float32)
+
+
 def mixed_precision(
     inner: optax.GradientTransformation,
     *,
     loss_scale: optax.GradientTransformation | None = None,
     master: str = "full",
     accumulate: int | None = None,
+    weighted: bool = False,
     axis_name: Hashable | None = None,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
@@ -74,6 +99,10 @@ def mixed_precision(
     then stay bit for bit. Make this the last link: a later one would change updates that the
     masters have already taken.
 
+    `update` also takes two flags. `skip_step` skips in the same way, but leaves the loss scale
+    alone. `close_window` closes the window of `accumulate` on this call. Other extra arguments go
+    on to `inner`.
+
     Args:
         inner: The optimizer, with any clipping in front of it.
         loss_scale: What `static_loss_scale` or `dynamic_loss_scale` returns.
@@ -82,6 +111,8 @@ def mixed_precision(
             nothing, and rounds without bias.
         accumulate: Run `inner` on every such call, on the mean of the finite gradients since the
             last. None is 1.
+        weighted: Each call passes `weight=`, such as its number of tokens, and `inner` gets the
+            weighted mean. A call of weight 0 adds nothing, and is no overflow.
         axis_name: Under `pmap` or `shard_map`, the axis whose devices skip together. Gradients
             are not averaged.
         seed: Seeds stochastic rounding.
@@ -100,65 +131,85 @@ def mixed_precision(
     masters = Masters(
         "mixed_precision",
         checks.transformation("inner", inner),
-        checks.choice("master", master, MODES),
+        checks.choice("master", master, FORMATS),
         _checked_seed(seed),
     )
     scaler = None if loss_scale is None else _checked_scaler(loss_scale)
     length = checks.count("accumulate", checks.static("accumulate", accumulate, 1))
+    has_window = length > 1 or weighted
 
     def init(params: PyTree) -> MixedPrecisionState:
         master_state = masters.init(params)
         _refuse_inner_scalers(master_state.inner_state, scaler is not None)
-        return MixedPrecisionState(
+        misfits.warn_of_frozen_groups(master_state.inner_state)
+        state = MixedPrecisionState(
             master_state,
             None if scaler is None else scaler.init(()),
-            None if length == 1 else accumulation.empty(params),
+            accumulation.empty(params, weighted) if has_window else None,
             jnp.zeros((), jnp.float32),
-            *empty_record(trainable(params)),
+            *overflow.empty_record(trainable(params)),
         )
+        return varying_like(state, trainable(params)) if axis_name is None else state
+
+    def check_state(state: MixedPrecisionState) -> None:
+        checks.state_type("mixed_precision", state, MixedPrecisionState)
+        made_with = (
+            state.scale_state is not None,
+            state.window_state is not None,
+            isinstance(state.window_state, accumulation.WeightedWindowState),
+        )
+        if made_with != (scaler is not None, has_window, bool(weighted)):
+            raise ValueError(
+                "The state was made with another loss_scale, accumulate or weighted. Call init "
+                "again, or move the run with optax_mp.carry_over."
+            )
 
     def update(
         grads: PyTree,
         state: MixedPrecisionState,
         params: PyTree = None,
         *,
-        found_overflow: Number | None = None,
+        skip_step: Number | None = None,
+        close_window: Number | None = None,
         **extra: Any,
     ) -> tuple[PyTree, MixedPrecisionState]:
-        checks.state_type("mixed_precision", state, MixedPrecisionState)
-        window, scale_state = state.window_state, state.scale_state
-        if (scale_state is None, window is None) != (scaler is None, length == 1):
-            raise ValueError(
-                "The state was made with another loss_scale or accumulate. Call init again, or "
-                "move the run with optax_mp.carry_over."
-            )
+        check_state(state)
         leaves = masters.checked(grads, state.master_state, params)
-        scalers = search.find(scale_state, SCALERS)
+        misfits.refuse_narrowed(state, init, params)
+        weight = _taken_weight(extra, weighted, length)
+        scalers = search.find(state.scale_state, SCALERS)
         scale = scalers[0].loss_scale if scalers else jnp.float32(1)
-        verdict = inspect(leaves, 1 / scale, found_overflow, axis_name)
-        run = ~verdict.overflow
-        if found_overflow is not None:
-            extra["found_overflow"] = found_overflow
+        verdict = overflow.inspect(leaves, 1 / scale, extra.get("found_overflow"), axis_name)
+        call = overflow.judge(verdict, skip_step, weight, axis_name)
+
+        window, run = state.window_state, call.counts
         if window is not None:
-            window, run = accumulation.add(window, unscale(leaves, scale), run, length)
+            window = accumulation.add(window, unscale(leaves, scale), call.counts, weight)
+            # `inner` gets the closing call's arguments, so a bad call that has any can't close.
+            may_step = call.counts | (extra.keys() <= {"found_overflow"})
+            early = overflow.raised(close_window, axis_name)
+            window = accumulation.close_if_due(window, length, early, may_step)
+            run = accumulation.has_stepped(window)
 
-        def inputs() -> tuple[Leaves, dict[str, Any]]:
+        def gradients(run: jax.Array | None) -> tuple[Leaves, Norm | None]:
             if window is not None:
-                return by_path(window.mean_gradient), extra
-            unscaled = unscale(leaves, scale)
-            measured = Measured(list(unscaled.values()), verdict.norm)
-            return unscaled, extra | {"measured_norm": measured}
+                return by_path(window.mean_gradient), None
+            # A step that is computed and then dropped gets zeros, so its derivative is no NaN.
+            norm = Norm(select(run, verdict.norm.root, 0), verdict.norm.unit)
+            return unscale(leaves, scale, run), norm
 
-        updates, master_state = masters.update(inputs, state.master_state, params, run)
-        if scaler is not None:  # given no gradients, it only moves the scale
-            _, scale_state = scaler.update((), scale_state, (), found_overflow=verdict.overflow)
-        norm = verdict.norm.value.astype(jnp.float32)
-        if axis_name is not None:
-            norm = jax.lax.pmax(jax.lax.stop_gradient(norm), axis_name)
-        norm = jnp.where(verdict.overflow & jnp.isfinite(norm), jnp.inf, norm)
-        record = record_overflow(
-            verdict, state.skipped_total, state.skipped_in_a_row, state.skipped_leaves
+        updates, master_state = masters.update(
+            gradients, extra, state.master_state, params, run, seldom=has_window
         )
+        scale_state = state.scale_state
+        if scaler is not None:  # given no gradients, it only moves the scale
+            _, moved = scaler.update((), scale_state, (), found_overflow=verdict.overflow)
+            scale_state = select(call.moves_scale, moved, scale_state)
+        old_record = overflow.Record(
+            state.skipped_total, state.skipped_in_a_row, state.skipped_leaves
+        )
+        record = overflow.record(old_record, verdict, call)
+        norm = overflow.reported_norm(verdict, axis_name)
         return updates, MixedPrecisionState(master_state, scale_state, window, norm, *record)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,16 +1,19 @@
 """Telling why a run has stopped moving. These run on the host, and wait for the device."""
 
+import warnings
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._core import checks, search
-from optax_mp._core.trees import PyTree, path_id, trainable, unboxed
+from optax_mp._core.sharding import on_device
+from optax_mp._core.trees import PyTree, is_inexact, is_traced, path_id, trainable, unboxed
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
-from optax_mp._state.statistics import skips
-from optax_mp._state.wiring import check_wiring
+from optax_mp._state.matching import optimized_part
+from optax_mp._state.statistics import bare_scalers, skips
+from optax_mp._state.wiring import check_wiring, masters
 
 _SHOWN = 10
 
@@ -21,7 +24,7 @@ class TrainingStalled(RuntimeError):
 
 def _on_host(field: PyTree) -> np.ndarray:
     array = unboxed(field)
-    if isinstance(array, jax.core.Tracer):
+    if is_traced(array):
         raise TypeError(
             "check and last_overflow read the state on the host, so call them outside jit. "
             "Inside it, use optax_mp.stats."
@@ -29,11 +32,37 @@ def _on_host(field: PyTree) -> np.ndarray:
     return np.asarray(array)
 
 
+def _records(state: PyTree) -> list[jax.Array]:
+    """The lists of culprits to believe."""
+    of_wrappers = [x.skipped_leaves for x in search.find(state, MixedPrecisionState)]
+    scalers = bare_scalers(state)
+    if not of_wrappers and not scalers:
+        raise ValueError(
+            "Nothing in this optimizer looks for overflows. Wrap it in mixed_precision, or put "
+            "dynamic_loss_scale first in its chain."
+        )
+    # A scaler that is a link of its own sees the gradients before it fills them with NaN.
+    of_scalers = [x.overflowed_leaves for x in scalers if _on_host(x.overflows_total).any()]
+    return of_scalers or of_wrappers
+
+
+def _check_masters_were_masters(state: PyTree) -> None:
+    """Orbax casts what it restores, so remainders come back as masters that are whole numbers."""
+    kept = [x for x in masters(state).values() if is_inexact(x)]
+    whole = kept and all((x == jnp.round(x)).all() for x in map(on_device, kept))
+    if whole and any(jnp.abs(on_device(x)).max() > 2**14 for x in kept):
+        warnings.warn(
+            "The masters are all whole numbers, like those of a master='remainder' checkpoint "
+            "that was restored as 'full'. Restore it in its own mode, and use optax_mp.carry_over.",
+            stacklevel=3,
+        )
+
+
 def last_overflow(state: Any, params: PyTree) -> list[str]:
     """The paths of the leaves whose gradients were not finite at the most recent overflow.
 
-    The list is empty if there has been none, or if it came from `found_overflow` or from a
-    norm beyond float32.
+    The list is empty if there has been none, or if it came from `found_overflow`, `skip_step` or
+    a norm beyond float32.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
@@ -46,21 +75,9 @@ def last_overflow(state: Any, params: PyTree) -> list[str]:
         ['b']
     """
     state = search.optimizer_state(state)
-    wrappers = search.find(state, MixedPrecisionState)
-    # A scaler that is a link of its own sees the gradients before it fills them with NaN.
-    driven = {id(s) for w in wrappers for s in search.find(w.scale_state, DynamicScaleState)}
-    records = [
-        s.overflowed_leaves
-        for s in search.find(state, DynamicScaleState)
-        if id(s) not in driven and (not wrappers or _on_host(s.overflows_total).any())
-    ] or [wrapper.skipped_leaves for wrapper in wrappers]
-    if not records:
-        raise ValueError(
-            "Nothing in this optimizer looks for overflows. Wrap it in mixed_precision, or put "
-            "dynamic_loss_scale first in its chain."
-        )
-    culprits = {number for record in records for number in _on_host(record).ravel()} - {0}
-    numbers = {path: path_id(path) for path in trainable(params)}
+    culprits = {number for record in _records(state) for number in _on_host(record).ravel()}
+    culprits.discard(0)
+    numbers = {path: path_id(path) for path in trainable(optimized_part(state, params))}
     if culprits - set(numbers.values()):
         raise ValueError(
             "The state records an overflow in a leaf that params doesn't have. Pass the "
@@ -103,7 +120,9 @@ def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None
     """
     limit = checks.count("max_skipped_in_a_row", max_skipped_in_a_row)
     state = search.optimizer_state(state)
-    found, counts = check_wiring(state), skips(state)
+    found = check_wiring(state)
+    _check_masters_were_masters(state)
+    counts = skips(state)
     if counts is None or (in_a_row := int(_on_host(counts.in_a_row).max())) < limit:
         return
     scale = None if found is None else float(_on_host(found).max())
@@ -114,7 +133,8 @@ def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None
     where = (
         f"Gradients not finite in {len(paths)} of {len(trainable(params))} leaves: {listed}."
         if paths
-        else "Every gradient was finite: found_overflow was set, or the norm is beyond float32."
+        else "Every gradient was finite: found_overflow or skip_step was set, or the norm is "
+        "beyond float32."
     )
     at = "with no loss scale" if scale is None else f"and the loss scale is {scale:g}"
     advice = _advice(scale, bool(search.find(state, DynamicScaleState)))

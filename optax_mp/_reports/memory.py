@@ -5,13 +5,10 @@ import dataclasses
 import jax
 import optax
 
-from optax_mp._core import checks, search
+from optax_mp._core import checks
+from optax_mp._core.holdings import Role, holdings
 from optax_mp._core.tables import Report, Table
-from optax_mp._core.trees import PyTree, field_entries, trainable
-from optax_mp._formats.adam_store import AdamState
-from optax_mp._precision.master_step import MasterState
-
-_MOMENT_FIELDS = ("mu", "nu", "trace", "momenta", "momentum_scales", "unit_moments")
+from optax_mp._core.trees import PyTree, trainable
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,18 +41,12 @@ def _bytes(tree: PyTree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
 
 
-def _moments(link: tuple) -> PyTree:
-    if not isinstance(link, AdamState):
-        return [getattr(link, field, None) for field in _MOMENT_FIELDS]
-    packed = [x._replace(joined_at=None) for x in field_entries(link.by_layout).values()]
-    return link.first_moments, link.second_moments, packed
-
-
 def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryReport:
     """The bytes of weights, masters, moments and the rest. Nothing is allocated.
 
     Args:
-        tx: Any optimizer. The moments of optax's Adam, Lion and momentum count as moments too.
+        tx: Any optimizer. In the state of another library's, the arrays count as moments, and
+            the scalars and `MultiSteps`' accumulator as the rest.
         params: Arrays, or the result of `jax.eval_shape`.
 
     Example:
@@ -65,7 +56,13 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
         4.1
     """
     state = jax.eval_shape(checks.transformation("tx", tx).init, params)
-    masters = _bytes([link.masters for link in search.find(state, MasterState)])
-    moments = _bytes([_moments(link) for _, link in search.walk(state)])
+    held = holdings(state, trainable(params))
+
+    def bytes_of(role: Role) -> int:
+        return _bytes(
+            [x for x in jax.tree.leaves(state) if id(x) in held and held[id(x)].role is role]
+        )
+
+    masters, moments = bytes_of(Role.MASTER), bytes_of(Role.MOMENT)
     count = sum(x.size for x in trainable(params).values())
     return MemoryReport(count, _bytes(params), masters, moments, _bytes(state) - masters - moments)

@@ -11,7 +11,7 @@ import numpy as np
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.tables import Report, Table
-from optax_mp._core.trees import PyTree, trainable
+from optax_mp._core.trees import PyTree, is_traced, trainable
 
 _HEADROOM = 8  # later gradients, and those of the activations, can be larger than these
 _QUANTILES = (0, 0.01, 0.25, 0.5, 0.75, 0.99, 1)
@@ -140,7 +140,7 @@ def range_report(
     target, leaves = checks.float_dtype("dtype", dtype), trainable(grads)
     factor = checks.number("scale", scale, lambda x: 0 < x < math.inf, "positive and finite")
     for path, leaf in leaves.items():
-        if isinstance(leaf, jax.core.Tracer):
+        if is_traced(leaf):
             raise TypeError("range_report reads the gradients on the host, so call it outside jit.")
         if leaf.dtype == jnp.float16:
             raise TypeError(

@@ -1,7 +1,9 @@
 """Moving a run to other parameters, or to another optimizer's state."""
 
-import collections
-from typing import Any, NamedTuple
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,54 +11,21 @@ import numpy as np
 import optax
 
 from optax_mp._core import checks, search
-from optax_mp._core.sharding import copied_to, on_auto_axes
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    by_path,
-    field_entries,
-    path_id,
-    replace,
-    trainable,
-    unboxed,
-)
-from optax_mp._formats import adam_store, codes
-from optax_mp._formats import masters as formats
-from optax_mp._formats.adam_store import PACKED, AdamState, Moments
-from optax_mp._numerics.packing import pack, unpack
-from optax_mp._numerics.rounding import salt
-from optax_mp._optimizers.muon.links import MuonState, load_momentum
-from optax_mp._precision.loss_scales import SCALERS
+from optax_mp._core.holdings import Role, holdings
+from optax_mp._core.sharding import copied_to, on_device
+from optax_mp._core.trees import Leaves, PyTree, by_path, is_inexact, replace, trainable, unboxed
+from optax_mp._formats import adam_store
+from optax_mp._formats.adam_store import AdamState, History, LayoutArrays
+from optax_mp._formats.codes import Grid
+from optax_mp._formats.masters import format_of
+from optax_mp._formats.momentum_store import Momenta
+from optax_mp._optimizers.average import EmaState
+from optax_mp._precision.accumulation import WeightedWindowState, WindowState
 from optax_mp._precision.master_step import MasterState
-from optax_mp._state.weights import master_params
-
-_ADAMS = (AdamState, optax.ScaleByAdamState)
-# These describe the old leaves, or need more than a copy.
-_NOT_COPIED = ("skipped_leaves", "overflowed_leaves", "masters", "momenta", "momentum_scales")
-
-
-class _History(NamedTuple):
-    """One leaf's Adam moments, and the number of steps behind them."""
-
-    first: jax.Array
-    second: jax.Array
-    age: Any
-
-
-def _histories(state: Any, weights: Leaves) -> dict[str, _History]:
-    count = unboxed(state.count)
-    if not isinstance(state, AdamState):
-        second = by_path(state.nu)
-        return {path: _History(x, second[path], count) for path, x in trainable(state.mu).items()}
-    places = adam_store.layout_of(state, weights)
-    stored, joined_at = adam_store.read(state, places)
-    moments = {p: on_auto_axes(Moments.decoded, m, like=m[:2]) for p, m in stored.items()}
-    if places.packed:
-        like = [weights[path] for path in places.packed]
-        parts = (unpack(flat, like, places.block) for flat in moments[PACKED])
-        moments.update(zip(places.packed, zip(*parts)))
-    ages = count - joined_at
-    return {path: _History._make((*moments[path], age)) for path, age in zip(places, ages)}
+from optax_mp._state import pairing
+from optax_mp._state.matching import optimized_part
+from optax_mp._state.pairing import ADAMS
+from optax_mp._state.weights import masters_of
 
 
 def _refilled(node: Any, filled: Any) -> Any:
@@ -65,81 +34,177 @@ def _refilled(node: Any, filled: Any) -> Any:
     return jax.tree.unflatten(treedef, map(copied_to, jax.tree.leaves(filled), leaves))
 
 
-def _into_adam(node: Any, count: jax.Array, old: dict[str, _History], weights: Leaves) -> Any:
-    known = {path: old.get(path, h) for path, h in _histories(node, weights).items()}
-    first, second = ({path: h[i] for path, h in known.items()} for i in range(2))
-    if not isinstance(node, AdamState):
-        moments = replace(node.mu, first), replace(node.nu, second)
-        return _refilled(node, optax.ScaleByAdamState(count, *moments))
-    places = adam_store.layout_of(node, weights)
-    stored, _ = adam_store.read(node, places)
-    for moment in (first, second) if places.packed else ():
-        small = [
-            copied_to(moment[path], stored[PACKED].first, cast=False) for path in places.packed
-        ]
-        moment[PACKED] = pack(small, places.block, np.dtype(np.float32))
-    for path, like in stored.items():
-        pair = [copied_to(moment[path], like.first, cast=False) for moment in (first, second)]
-        if like.grid is None:
-            stored[path] = Moments(pair[0], pair[1], None)
-        else:
-            pair, key = [x.astype(jnp.float32) for x in pair], salt(path_id(path))
-            stored[path] = Moments(*on_auto_axes(codes.encode_moments, *pair, key, like=(*like,)))
-    joined_at = jnp.array([int(count) - int(history.age) for history in known.values()], jnp.int32)
-    return _refilled(node, adam_store.write(node._replace(count=count), places, stored, joined_at))
+def _is_adamax(found: list[History]) -> bool:
+    """Adamax keeps the greatest |gradient| in the field where Adam keeps the mean square.
+
+    Its field then bounds the first moment closely, and read as Adam's gives steps far from one.
+    """
+    bound = step = 0.0
+    for first, second, age in found:
+        size, second = jnp.abs(first).astype(jnp.float32), second.astype(jnp.float32)
+        if not age or not (second > 0).all() or (size > second).any():
+            return False
+        bound = max(bound, float((size / second).max()))
+        correction = (1 - 0.999 ** int(age)) ** 0.5 / (1 - 0.9 ** int(age))
+        step = max(step, float((size / jnp.sqrt(second)).max()) * correction)
+    return bound > 0.05 and not 0.1 < step < 10
 
 
-def _momenta(state: MuonState) -> Leaves:
-    scales = by_path(field_entries(state.momentum_scales))
-    return {path: load_momentum(x, scales.get(path)) for path, x in by_path(state.momenta).items()}
+def _histories(state: Any, weights: Leaves) -> dict[str, History]:
+    if isinstance(state, AdamState):
+        return adam_store.histories(state, weights)
+    second, count = by_path(state.nu), unboxed(state.count)
+    return {path: History(x, second[path], count) for path, x in trainable(state.mu).items()}
 
 
-def _into_muon(node: MuonState, old: Leaves) -> MuonState:
-    stored, scales = by_path(node.momenta), by_path(field_entries(node.momentum_scales))
-    for path in stored.keys() & old.keys():
-        momentum = copied_to(old[path], stored[path], cast=False)
-        if path in scales:
-            like, key = (stored[path], scales[path]), salt(path_id(path))
-            momentum, scales[path] = on_auto_axes(codes.encode_signed, momentum, key, like=like)
-        stored[path] = momentum
-    momenta, scales = replace(node.momenta, stored), replace(node.momentum_scales, scales)
-    return _refilled(node, node._replace(momenta=momenta, momentum_scales=scales))
+def _check_meaning(path: str, old: Any, new: Any) -> None:
+    """Floats can become other floats. A code means something only in its own dtype."""
+    old_dtype, new_dtype = (getattr(x, "dtype", np.dtype(type(x))) for x in (old, new))
+    if old_dtype == new_dtype or (is_inexact(old) and is_inexact(new)):
+        return
+    if np.ndim(old) or not np.isclose(old, np.asarray(old).astype(new_dtype)):
+        raise ValueError(
+            f"The field {path!r} is {old_dtype} in old_state and {new_dtype} in new_state, so the "
+            "two optimizers mean different things by it. Go on from a fresh state instead, with "
+            "the weights loaded by optax_mp.with_master_params."
+        )
 
 
-def _into_masters(node: MasterState, old: Leaves, weights: Leaves) -> MasterState:
-    kept = by_path(node.masters)
-    narrow = {path: x for path, x in weights.items() if path in kept}
-    checks.same_leaves("new_params", narrow, "new_state", kept, "Make new_state from new_params.")
-    for path in kept.keys() & old.keys():
-        master = copied_to(old[path].astype(jnp.float32), weights[path], cast=False)
-        kept[path] = copied_to(formats.adopt(master, weights[path], kept[path].dtype), kept[path])
-    return node._replace(masters=replace(node.masters, kept))
+@dataclasses.dataclass
+class _Carrier:
+    """Fills one new link at a time. `sources` are the old links of its family, best last."""
+
+    old_weights: Leaves
+    weights: Leaves
+    masters: Leaves
+    is_link: Callable[[Any], bool]
+
+    def __post_init__(self) -> None:
+        shapes = {path: x.shape for path, x in self.weights.items()}
+        self.surviving = {p for p, x in self.old_weights.items() if shapes.get(p) == x.shape}
+        self.same_tree = len(self.surviving) == len(self.old_weights) == len(self.weights)
+
+    def _survivors(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {path: x for path, x in values.items() if path in self.surviving}
+
+    def fill(self, link: Any, counterpart: Any, sources: list[Any]) -> Any:
+        if isinstance(link, ADAMS):
+            return self._fill_adam(link, counterpart, sources)
+        if isinstance(link, EmaState):
+            link = _refilled(
+                link, link._replace(average=replace(link.average, self._survivors(self.masters)))
+            )
+        done: set[str] = set()
+        if isinstance(link, MasterState):
+            link, done = self._fill_masters(link), {"masters"}
+        if hasattr(link, "momentum_scales"):
+            link, done = self._fill_momenta(link, sources), {"momenta", "momentum_scales"}
+        for source in sources:
+            link = self._copy_fields(link, source, done, with_scalars=source is counterpart)
+        if isinstance(link, WeightedWindowState) and isinstance(counterpart, WindowState):
+            self._refuse_open_window(counterpart)
+        return link
+
+    def _refuse_open_window(self, window: WindowState) -> None:
+        if unboxed(window.window_calls) and unboxed(window.window_finite):
+            raise ValueError(
+                "The old state is in the middle of a window whose calls have no weights. Close "
+                "it first, with update(..., close_window=True)."
+            )
+
+    def _fill_masters(self, link: MasterState) -> MasterState:
+        kept = by_path(link.masters)
+        narrow = {path: x for path, x in self.weights.items() if path in kept}
+        remedy = "Make new_state from new_params."
+        checks.same_leaves("new_params", narrow, "new_state", kept, remedy)
+        for path in kept.keys() & self.surviving:
+            weight = self.weights[path]
+            master = copied_to(self.masters[path].astype(jnp.float32), weight, cast=False)
+            kept[path] = copied_to(jax.jit(format_of(kept[path]).adopt)(master, weight), kept[path])
+        return link._replace(masters=replace(link.masters, kept))
+
+    def _fill_adam(self, link: Any, counterpart: Any, sources: list[Any]) -> Any:
+        known = _histories(link, self.weights)
+        count = unboxed((link if counterpart is None else counterpart).count)
+        for source in sources:
+            old = _histories(source, self.old_weights)
+            ours_from_theirs = isinstance(link, AdamState) and not isinstance(source, AdamState)
+            if ours_from_theirs and _is_adamax(list(old.values())):
+                warnings.warn(
+                    "The old moments look like Adamax's, which mean something else than Adam's, "
+                    "so the new ones start from zero.",
+                    stacklevel=2,
+                )
+                continue
+            known |= {path: x for path, x in self._survivors(old).items() if path in known}
+        if isinstance(link, AdamState):
+            link_on_device = jax.tree.map(on_device, link)
+            return _refilled(
+                link, adam_store.with_histories(link_on_device, self.weights, count, known)
+            )
+        first = replace(link.mu, {path: x.first for path, x in known.items()})
+        second = replace(link.nu, {path: x.second for path, x in known.items()})
+        return _refilled(link, optax.ScaleByAdamState(count, first, second))
+
+    def _fill_momenta(self, link: Any, sources: list[Any]) -> Any:
+        old: Leaves = {}
+        for source in sources:
+            old |= self._survivors(Momenta(source.momenta, source.momentum_scales).decoded())
+        empty = jax.tree.map(on_device, Momenta(link.momenta, link.momentum_scales))
+        values, scales = empty.with_decoded(old)
+        return _refilled(link, link._replace(momenta=values, momentum_scales=scales))
+
+    def _own_arrays(self, link: Any, done: set[str]) -> dict[str, Any]:
+        fields = {name: x for name, x in link._asdict().items() if name not in done}
+        without_links = jax.tree.map(
+            lambda x: None if self.is_link(x) else x, fields, is_leaf=self.is_link
+        )
+        return by_path(without_links)
+
+    def _copy_fields(self, link: Any, source: Any, done: set[str], with_scalars: bool) -> Any:
+        """`link` with the arrays of `source` that it shares by path and shape."""
+        old_arrays, held = self._own_arrays(source, done), holdings(link, self.weights)
+        copies = {}
+        for path, new in self._own_arrays(link, done).items():
+            if path in old_arrays and self._continues(path, held.get(id(new)), with_scalars):
+                old = old_arrays[path]
+                if np.shape(old) == np.shape(new):
+                    _check_meaning(path, old, new)
+                    copies[path] = copied_to(old, new)
+        return replace(link, copies)
+
+    def _continues(self, path: str, held: Any, with_scalars: bool) -> bool:
+        if held is None:
+            return with_scalars
+        if held.owner is not None or held.role is Role.BOOKKEEPING:
+            return held.owner in self.surviving
+        if with_scalars and not self.same_tree:
+            warnings.warn(
+                f"The state's {path!r} doesn't show which parameter it belongs to, and the "
+                "parameters have changed, so it starts afresh.",
+                stacklevel=2,
+            )
+        return with_scalars and self.same_tree
 
 
-def _copy_fields(node: Any, source: Any) -> Any:
-    """`node` with those arrays of `source` that match by path and shape, nested states aside."""
-    fields = {name: x for name, x in source._asdict().items() if name not in _NOT_COPIED}
-    is_state = search.is_link_state
-    old = by_path(jax.tree.map(lambda x: None if is_state(x) else x, fields, is_leaf=is_state))
-    matching = {
-        path: copied_to(old[path], x)
-        for path, x in by_path(node).items()
-        if path in old and np.shape(old[path]) == np.shape(x)
-    }
-    return replace(node, matching)
-
-
-def _family(node: Any) -> Any:
-    return next((kinds for kinds in (_ADAMS, SCALERS) if isinstance(node, kinds)), type(node))
+def _checked_state(name: str, state: Any, params: PyTree) -> PyTree:
+    """Unlike the other readers this has the parameters, so a state's class may have any name."""
+    found = getattr(state, "opt_state", state)
+    if search.is_record(found) and by_path(found).keys() != by_path(params).keys():
+        return found
+    try:
+        return search.optimizer_state(found)
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
 
 
 def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: PyTree) -> Any:
     """`new_state`, with all that it can take from `old_state`. It runs outside `jit`.
 
-    That is the loss scale, the counts and schedules, and the masters and moments of every leaf
-    whose path and shape still match. The two may differ in `master`, `moments` and packing, and
-    either may be the state of `optax.adamw`. In this package's Adam, a new leaf then steps as it
-    would under a fresh optimizer.
+    That is the loss scale, the counts and schedules, and the masters, moments and averages of
+    every leaf whose path and shape still match. The two may differ in `master`, `moments` and
+    packing, and either may be the state of `optax.adamw`. In this package's Adam, a new leaf then
+    steps as it would under a fresh optimizer. The schedule of a new link or group starts at zero.
 
     Args:
         old_state: The state so far, or a `TrainState` or `nnx.Optimizer` that holds it.
@@ -155,35 +220,20 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
         >>> print(optax.tree.get(omp.carry_over(state, old, tx.init(new), new), "count"))
         1
     """
-    links = list(search.walk(search.optimizer_state(old_state)))
-    search.optimizer_state(new_state)
-    old_weights, weights = trainable(old_params), trainable(new_params)
-    same = {p for p, x in old_weights.items() if p in weights and weights[p].shape == x.shape}
-    seen: collections.Counter = collections.Counter()
+    old = jax.tree.map(on_device, _checked_state("old_state", old_state, old_params))
+    new = _checked_state("new_state", new_state, new_params)
+    old_weights = trainable(optimized_part(old, old_params))
+    weights = trainable(optimized_part(new, new_params))
+    is_link = pairing.link_test(old_params, new_params, internal=(LayoutArrays, Grid))
+    carrier = _Carrier(old_weights, weights, masters_of(old, old_weights), is_link)
+    old_links = pairing.links_of(old, old_weights, is_link)
+    counterparts = iter(pairing.counterparts(old_links, pairing.links_of(new, weights, is_link)))
 
-    def surviving(values: dict[str, Any]) -> dict[str, Any]:
-        return {path: x for path, x in values.items() if path in same}
+    def carry(link: Any) -> Any:
+        if not is_link(link):
+            return link
+        counterpart = next(counterparts)
+        sources = pairing.sources(counterpart, old_links)
+        return carrier.fill(link, counterpart and counterpart.state, sources)
 
-    masters = surviving(trainable(master_params(old_state, old_params)))
-
-    def carry(labels: tuple, node: Any) -> Any:
-        # The counterpart is the link of the same kind and rank, in the same group if there is one.
-        kin = [(group, old) for group, old in links if _family(old) == _family(node)]
-        near = [old for group, old in kin if group == labels] or [old for _, old in kin]
-        rank = seen[labels, _family(node)]
-        seen[labels, _family(node)] += 1
-        if isinstance(node, MasterState):
-            node = _into_masters(node, masters, weights)
-        if not near:
-            return node
-        source = near[min(rank, len(near) - 1)]
-        sources = [*(old for _, old in kin if old is not source), source]  # a leaf may change group
-        if isinstance(node, _ADAMS):
-            histories = {p: h for old in sources for p, h in _histories(old, old_weights).items()}
-            return _into_adam(node, unboxed(source.count), surviving(histories), weights)
-        if isinstance(node, MuonState):
-            momenta = {path: x for old in sources for path, x in _momenta(old).items()}
-            node = _into_muon(node, surviving(momenta))
-        return _copy_fields(node, source)
-
-    return search.map_links(carry, new_state)
+    return search.map_records(carry, new_state)

@@ -1,4 +1,4 @@
-"""Multiplying the loss with the scale in an optimizer state."""
+"""Multiplying the loss with the scale in an optimizer state, and dividing gradients by it."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core.search import optimizer_state
-from optax_mp._core.trees import is_inexact, multiply, widen
+from optax_mp._core.trees import PyTree, is_inexact, multiply, replace, trainable, widen
 from optax_mp._numerics.rounding import straight_through
-from optax_mp._state.wiring import check_wiring
+from optax_mp._precision import loss_scales
+from optax_mp._state.wiring import check_wiring, loss_scale
 
 
 def _scaled(loss: jax.typing.ArrayLike, scale: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -45,3 +46,21 @@ def scale_gradient(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
     """
     wide, scaled = _scaled(loss, check_wiring(optimizer_state(state)))
     return straight_through(scaled, wide)
+
+
+def unscale(grads: PyTree, state: Any) -> PyTree:
+    """The true gradients in float32, for penalties, SAM, or logging outside the optimizer.
+
+    `update` still takes the scaled ones.
+
+    Args:
+        grads: Gradients of a loss that was scaled by `state`.
+        state: That state, from before the update, or a `TrainState` or `nnx.Optimizer` with it.
+
+    Example:
+        >>> omp.unscale(jnp.array([512], jnp.float16), omp.static_loss_scale(1024.0).init(()))
+        Array([0.5], dtype=float32)
+    """
+    scale = loss_scale(optimizer_state(state))
+    scale = jnp.float32(1) if scale is None else jax.lax.stop_gradient(scale)
+    return replace(grads, loss_scales.unscale(trainable(grads), scale))

@@ -1,27 +1,13 @@
 """The shardings of an optimizer state, from those of the parameters."""
 
-from typing import Any
-
 import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_mp._core import checks
+from optax_mp._core.holdings import holdings
 from optax_mp._core.sharding import fitted
-from optax_mp._core.trees import PyTree, by_path, map_named
-from optax_mp._formats.adam_store import PACKED, LayoutArrays
-from optax_mp._formats.codes import Grid
-
-
-def _owner(path: str, params: dict[str, Any]) -> Any:
-    """The parameter whose path is the longest ending of a path in the state, if any."""
-    names = path.split("/")
-    if names[-1] in LayoutArrays._fields or PACKED in names:
-        return None
-    if names[-1] in Grid._fields:
-        names.pop()
-    endings = ("/".join(names[start:]) for start in range(len(names)))
-    return next((params[end] for end in endings if end in params), params.get("<root>"))
+from optax_mp._core.trees import PyTree, by_path
 
 
 def state_shardings(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
@@ -49,13 +35,16 @@ def state_shardings(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
     shardings = [x.sharding for x in leaves.values()]
     on_mesh = [s for s in shardings if isinstance(s, NamedSharding)]
     everywhere = NamedSharding(on_mesh[0].mesh, PartitionSpec()) if on_mesh else shardings[0]
+    state = jax.eval_shape(checks.transformation("tx", tx).init, params)
+    held = holdings(state, leaves)
 
-    def sharding(path: str, leaf: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
-        weight = _owner(path, leaves)
+    def sharding(array: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
+        owner = held[id(array)].owner if id(array) in held else None
+        weight = None if owner is None else leaves.get(owner)
         if weight is None or not isinstance(weight.sharding, NamedSharding):
             return everywhere
         return (
-            weight.sharding if leaf.shape == weight.shape else fitted(weight.sharding, leaf.shape)
+            weight.sharding if array.shape == weight.shape else fitted(weight.sharding, array.shape)
         )
 
-    return map_named(sharding, jax.eval_shape(checks.transformation("tx", tx).init, params))
+    return jax.tree.map(sharding, state)

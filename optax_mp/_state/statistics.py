@@ -1,7 +1,8 @@
-"""The numbers to log."""
+"""What the last call did: the numbers to log, and whether it was skipped."""
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,10 @@ import jax.numpy as jnp
 
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
-from optax_mp._core.trees import PyTree, unboxed
+from optax_mp._core.sharding import on_device
+from optax_mp._core.trees import PyTree, by_path, unboxed
+from optax_mp._numerics.norms import global_norm
+from optax_mp._precision.accumulation import WeightedWindowState, Window, has_stepped
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
 from optax_mp._state import wiring
@@ -18,27 +22,60 @@ from optax_mp._state import wiring
 class Skips(NamedTuple):
     total: jax.Array
     in_a_row: jax.Array
+    last: jax.Array
+
+
+def _any(flags: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.or_, flags)
+
+
+def bare_scalers(state: PyTree) -> list[DynamicScaleState]:
+    """The dynamic scalers that are links of their own, not the `loss_scale` of a wrapper."""
+    driven = [wrapper.scale_state for wrapper in search.find(state, MixedPrecisionState)]
+    driven_ids = set(map(id, search.find(driven, DynamicScaleState)))
+    return [x for x in search.find(state, DynamicScaleState) if id(x) not in driven_ids]
+
+
+def _skips_of(link: MixedPrecisionState | DynamicScaleState) -> Skips:
+    if isinstance(link, DynamicScaleState):
+        in_a_row = unboxed(link.overflows_in_a_row)
+        return Skips(unboxed(link.overflows_total), in_a_row, in_a_row > 0)
+    in_a_row = unboxed(link.skipped_in_a_row)
+    last = in_a_row > 0
+    if isinstance(link.window_state, WeightedWindowState):
+        last &= unboxed(link.window_state.last_weight) != 0
+    return Skips(unboxed(link.skipped_total), in_a_row, last)
 
 
 def skips(state: PyTree) -> Skips | None:
     """The greatest counts among the wrappers and the dynamic scaler, if there are any."""
-    wrappers = search.find(state, MixedPrecisionState)
-    counts = [(s.skipped_total, s.skipped_in_a_row) for s in wrappers]
-    counts += [
-        (s.overflows_total, s.overflows_in_a_row) for s in search.find(state, DynamicScaleState)
-    ]
-    if not counts:
+    each = list(map(_skips_of, search.find(state, MixedPrecisionState) + bare_scalers(state)))
+    if not each:
         return None
-    return Skips(*(functools.reduce(jnp.maximum, map(unboxed, column)) for column in zip(*counts)))
+    return Skips(*(functools.reduce(jnp.maximum, column) for column in zip(*each)))
+
+
+def _stepped(wrapper: MixedPrecisionState) -> jax.Array:
+    if wrapper.window_state is None:
+        return unboxed(wrapper.skipped_in_a_row) == 0
+    return has_stepped(wrapper.window_state)
+
+
+def _mean_norm(window: Window) -> jax.Array:
+    means = [on_device(x) for x in by_path(window.mean_gradient).values()]
+    norm = global_norm(means).value.astype(jnp.float32)
+    return jnp.where(unboxed(window.window_finite) > 0, norm, 0)
 
 
 def stats(state: Any) -> dict[str, jax.Array]:
     """Scalars that describe the last call, under `jit` too. Only the keys that apply are there.
 
     `loss_scale` is the scale for the next loss. `skipped`, `skipped_total` and
-    `skipped_in_a_row` count overflows. `grad_norm` is the unscaled global norm as
-    `mixed_precision` measured it, or else the norm of the first clipper's input. `clipped` tells
-    whether a clipper changed the gradient, and `clipped_total` sums the clippers' counts.
+    `skipped_in_a_row` count overflows and `skip_step`s. `stepped` tells whether the optimizer
+    inside `mixed_precision` ran. `grad_norm` is the unscaled global norm as `mixed_precision`
+    measured it, or else the norm of the first clipper's input. With accumulation,
+    `window_grad_norm` is the norm of the window's mean. `clipped` tells whether a clipper changed
+    the gradient, and `clipped_total` sums the clippers' counts.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
@@ -48,19 +85,68 @@ def stats(state: Any) -> dict[str, jax.Array]:
         >>> {k: v.item() for k, v in omp.stats(tx.update(grads, tx.init(grads))[1]).items()}
         {'grad_norm': 5.0, 'clipped': True, 'clipped_total': 1}
     """
-    state, found = search.optimizer_state(state), {}
+    state = search.optimizer_state(state)
+    wrappers = search.find(state, MixedPrecisionState)
+    clippers = search.find(state, ClipState)
+    found = {}
     if (scale := wiring.loss_scale(state)) is not None:
         found["loss_scale"] = scale
     if (counts := skips(state)) is not None:
-        found["skipped"] = counts.in_a_row > 0
-        found["skipped_total"], found["skipped_in_a_row"] = counts
-    clippers = search.find(state, ClipState)
-    norms = [unboxed(s.grad_norm) for s in search.find(state, MixedPrecisionState)]
-    if norms or clippers:
-        found["grad_norm"] = functools.reduce(jnp.hypot, norms or [unboxed(clippers[0].input_norm)])
+        found["skipped"] = counts.last
+        found["skipped_total"] = counts.total
+        found["skipped_in_a_row"] = counts.in_a_row
+    if wrappers:
+        found["stepped"] = _any(map(_stepped, wrappers))
+        found["grad_norm"] = functools.reduce(jnp.hypot, [unboxed(x.grad_norm) for x in wrappers])
+    elif clippers:
+        found["grad_norm"] = unboxed(clippers[0].input_norm)
+    if windows := [x.window_state for x in wrappers if x.window_state is not None]:
+        found["window_grad_norm"] = functools.reduce(jnp.hypot, map(_mean_norm, windows))
     if clippers:
-        clipped = functools.reduce(operator.or_, (unboxed(s.clipped) for s in clippers))
-        found["clipped"] = clipped if counts is None else clipped & ~found["skipped"]
-        found["clipped_total"] = jnp.asarray(sum(unboxed(s.clipped_total) for s in clippers))
+        found["clipped"] = _clipped(clippers, wrappers, counts)
+        found["clipped_total"] = jnp.asarray(sum(unboxed(x.clipped_total) for x in clippers))
     # Copies outlive a state that the next step donates.
     return {key: jnp.copy(value) for key, value in found.items()}
+
+
+def _clipped(
+    clippers: list[ClipState], wrappers: list[MixedPrecisionState], counts: Skips | None
+) -> jax.Array:
+    """A clipper inside a wrapper that didn't step still shows what it did on an earlier call."""
+    counted = {id(x): True if counts is None else ~counts.last for x in clippers}
+    for wrapper in wrappers:
+        counted |= {id(x): _stepped(wrapper) for x in search.find(wrapper, ClipState)}
+    return _any(unboxed(x.clipped) & counted[id(x)] for x in clippers)
+
+
+def keep_if_skipped(state: Any, new: PyTree, old: PyTree) -> PyTree:
+    """`old` if the last call of `update` was skipped or had weight 0, and otherwise `new`.
+
+    It is for what the forward pass updates and the optimizer doesn't own, such as batch statistics.
+
+    Args:
+        state: The optimizer state after the update, a Flax `TrainState` or an `nnx.Optimizer`.
+        new: A tree as this batch left it.
+        old: The same tree from before this batch. With NNX, a copy: variables change in place.
+
+    Example:
+        >>> tx = omp.mixed_precision(optax.sgd(0.1))
+        >>> _, state = tx.update(jnp.inf, tx.init(1.0), 1.0)
+        >>> print(omp.keep_if_skipped(state, new=jnp.array(jnp.nan), old=jnp.array(2.0)))
+        2.0
+    """
+    state = search.optimizer_state(state)
+    if (counts := skips(state)) is None:
+        return new
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        raise ValueError(
+            f"new and old must be the same tree, but new has {list(by_path(new))[:5]} and old "
+            f"{list(by_path(old))[:5]}. Pass the same collection from before and after the batch."
+        )
+    weightless = [unboxed(x.last_weight) == 0 for x in search.find(state, WeightedWindowState)]
+    keep = _any([counts.last, *weightless])
+
+    def choose(new: Any, old: Any) -> Any:
+        return jnp.where(keep, old, new) if hasattr(new, "dtype") else new
+
+    return jax.tree.map(choose, new, old)

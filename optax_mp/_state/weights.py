@@ -8,29 +8,47 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core import checks, search
-from optax_mp._core.sharding import copied_to
+from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.trees import (
     Leaves,
     PyTree,
     by_path,
     is_inexact,
+    is_narrow,
     map_named,
     replace,
     trainable,
     wide_dtype,
     widen,
 )
-from optax_mp._formats import masters as formats
+from optax_mp._formats.masters import format_of, read
+from optax_mp._optimizers.average import EmaState
 from optax_mp._precision.master_step import MasterState
 from optax_mp._state import wiring
+from optax_mp._state.matching import optimized_part, with_optimized_part
+
+_OTHER_PARAMS = "Pass the parameters that the state was made for."
 
 
-def _kept(state: Any, weights: Leaves) -> Leaves:
-    kept = wiring.masters(search.optimizer_state(state))
-    narrow = {path: x for path, x in weights.items() if path in kept and formats.is_narrow(x)}
-    remedy = "Pass the parameters that the state was made for."
-    checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, remedy)
+def _kept(state: PyTree, weights: Leaves) -> Leaves:
+    kept = wiring.masters(state)
+    narrow = {path: x for path, x in weights.items() if path in kept and is_narrow(x)}
+    checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, _OTHER_PARAMS)
     return kept
+
+
+def masters_of(state: PyTree, weights: Leaves) -> Leaves:
+    """The master of each weight, or the weight itself in 32 bits or more."""
+    kept = {path: on_device(x) for path, x in _kept(state, weights).items()}
+    return {
+        path: read(format_of(kept.get(path)), on_device(x), kept.get(path))
+        for path, x in weights.items()
+    }
+
+
+def _wide_tree(params: PyTree, part: PyTree, values: Leaves) -> PyTree:
+    wide = map_named(lambda path, x: values.get(path, widen(x) if is_inexact(x) else x), part)
+    return with_optimized_part(params, part, wide)
 
 
 def master_params(state: Any, params: PyTree) -> PyTree:
@@ -45,14 +63,51 @@ def master_params(state: Any, params: PyTree) -> PyTree:
         >>> omp.master_params(omp.fp32_master(optax.sgd(0.1)).init(weights), weights)
         Array([1., 1.], dtype=float32)
     """
-    weights = trainable(params)
-    kept = _kept(state, weights)
-    masters = {path: formats.read(x, kept.get(path)) for path, x in weights.items()}
-    return map_named(lambda p, x: masters.get(p, widen(x) if is_inexact(x) else x), params)
+    state = search.optimizer_state(state)
+    part = optimized_part(state, params)
+    return _wide_tree(params, part, masters_of(state, trainable(part)))
+
+
+def ema_params(state: Any, params: PyTree) -> PyTree:
+    """The average that `track_ema` keeps, in float32, as a tree like `params`.
+
+    A leaf that it doesn't see, such as a frozen one, is as in `master_params`.
+
+    Args:
+        state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+        params: The stored weights.
+
+    Example:
+        >>> weights = jnp.ones(1, jnp.bfloat16)
+        >>> omp.ema_params(omp.track_ema(0.99).init(weights), weights)
+        Array([1.], dtype=float32)
+    """
+    state = search.optimizer_state(state)
+    part = optimized_part(state, params)
+    trackers = [by_path(link.average) for link in search.find(state, EmaState)]
+    if not trackers:
+        raise ValueError(
+            "This optimizer keeps no average. Make optax_mp.track_ema(decay) the last link inside "
+            "mixed_precision."
+        )
+    averages = {path: x for tracked in trackers for path, x in tracked.items()}
+    if len(averages) < sum(map(len, trackers)):
+        raise ValueError(
+            "Several track_ema links average the same leaves. Pass the state of the one to read, "
+            "such as optax_mp.inner_state(state)[-1], with float32 params from master_params."
+        )
+    weights = trainable(part)
+    tracked = {path: x for path, x in weights.items() if path in averages}
+    checks.same_leaves("the parameters", tracked, "the average", averages, _OTHER_PARAMS)
+    # Copies outlive a state that the next step donates.
+    copies = {path: jnp.copy(on_device(x)) for path, x in averages.items()}
+    return _wide_tree(params, part, masters_of(state, weights) | copies)
 
 
 def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyTree, Any]:
     """`(params, state)` set from float32 weights, with no bit lost wherever there is a master.
+
+    The average of a `track_ema` starts again from them.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`. It is not changed:
@@ -67,25 +122,32 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
         >>> print(weights, omp.master_params(state, weights))
         [1] [1.001]
     """
-    weights, given = trainable(params), trainable(masters)
+    optimizer_state = search.optimizer_state(state)
+    part = optimized_part(optimizer_state, params)
+    weights = trainable(part)
+    given = trainable(optimized_part(optimizer_state, masters))
     remedy = "Give one float32 array for each floating parameter, in its shape."
     checks.same_leaves("masters", given, "params", weights, remedy)
-    kept, new_weights, new_kept = _kept(state, weights), {}, {}
+    kept = _kept(optimizer_state, weights)
+    new_weights, new_kept = {}, {}
     for path, weight in weights.items():
-        master = copied_to(given[path].astype(wide_dtype(weight.dtype)), weight, cast=False)
-        if formats.is_narrow(weight):
-            dtype = kept[path].dtype if path in kept else None
-            master, beside = formats.write(master, weight.dtype, dtype)
-            if path in kept:
-                new_kept[path] = copied_to(beside, kept[path])
-        new_weights[path] = master
+        master = copied_to(widen(given[path]).astype(wide_dtype(weight.dtype)), weight, cast=False)
+        if is_narrow(weight):
+            master, new_kept[path] = format_of(kept.get(path)).write(master, weight.dtype)
+        new_weights[path] = master.astype(weight.dtype)
 
-    def load(labels: tuple, node: Any) -> Any:
-        if isinstance(node, MasterState):
-            return node._replace(masters=replace(node.masters, new_kept))
-        return node
+    def refilled(tree: PyTree, values: dict[str, Any]) -> PyTree:
+        return map_named(lambda path, like: copied_to(values[path], like), tree)
 
-    params, state = replace(params, new_weights), search.map_links(load, state)
+    def load(link: Any) -> Any:
+        if isinstance(link, MasterState):
+            return link._replace(masters=refilled(link.masters, new_kept))
+        if isinstance(link, EmaState):
+            return link._replace(average=refilled(link.average, given))
+        return link
+
+    params = with_optimized_part(params, part, replace(part, new_weights))
+    state = search.map_records(load, state)
     if hasattr(state, "params") and hasattr(state, "replace"):  # a TrainState holds them too
         state = state.replace(params=params)
     return params, state
@@ -97,10 +159,11 @@ def cast(
     *,
     keep: str | Sequence[str] | Callable[[str], bool] | None = None,
 ) -> PyTree:
-    """Casts the floating leaves of `tree` to `dtype`.
+    """Casts the floating arrays of `tree` to `dtype`.
 
     Args:
-        tree: Any tree. Integer, boolean and complex leaves stay as they are.
+        tree: Any tree. Integer, boolean and complex arrays stay as they are, and so do Python
+            floats, which are settings such as a dropout rate.
         dtype: A floating dtype.
         keep: The paths to leave alone: one or more regular expressions that are searched in the
             path, or a function of the path. An expression that matches nothing is refused.
@@ -118,7 +181,7 @@ def cast(
         kept = {path for pattern in patterns for path in checks.matches("keep", pattern, paths)}
 
     def convert(path: str, leaf: Any) -> Any:
-        floating = isinstance(leaf, float) or (is_inexact(leaf) and leaf.dtype.kind != "c")
+        floating = is_inexact(leaf) and leaf.dtype.kind != "c"
         if path in kept or not floating:
             return leaf
         if isinstance(leaf, jax.ShapeDtypeStruct):

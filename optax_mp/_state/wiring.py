@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import optax
 
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
 from optax_mp._core.trees import PyTree, by_path, unboxed
+from optax_mp._optimizers.average import EmaState
 from optax_mp._precision.loss_scales import SCALERS
 from optax_mp._precision.master_step import MasterState
 from optax_mp._precision.wrapper import MixedPrecisionState
+
+_WRAPPERS = (MasterState, MixedPrecisionState)
 
 
 def loss_scale(state: PyTree) -> jax.Array | None:
@@ -20,7 +24,9 @@ def loss_scale(state: PyTree) -> jax.Array | None:
     if len(scalers) > 1:
         raise ValueError(
             f"The optimizer has {len(scalers)} loss scalers, but a loss has one scale. Keep one: "
-            "as loss_scale= of a mixed_precision around the rest, or as the first link."
+            "as loss_scale= of a mixed_precision around the rest, or as the first link. For two "
+            "losses, such as a generator's and a discriminator's, make two optimizers, and scale "
+            "each loss with its own state."
         )
     return unboxed(scalers[0].loss_scale) if scalers else None
 
@@ -37,39 +43,104 @@ def masters(state: PyTree) -> dict[str, jax.Array]:
     return {path: x for leaves in kept for path, x in leaves.items()}
 
 
-def _chains(node: Any) -> Iterator[tuple]:
-    """The states of each `optax.chain` in `node`: plain tuples."""
+def inner_state(state: Any) -> PyTree:
+    """The state of the optimizer inside `mixed_precision` or `fp32_master`.
+
+    Args:
+        state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+
+    Example:
+        >>> print(omp.inner_state(omp.mixed_precision(optax.scale_by_adam()).init(1.0)).count)
+        0
+    """
+    wrappers = search.find(search.optimizer_state(state), MasterState)
+    if len(wrappers) != 1:
+        raise ValueError(
+            f"inner_state needs one mixed_precision or fp32_master, but the state has "
+            f"{len(wrappers)}. With none, use the state as it is. With several, pass the state of "
+            "one group, such as state.inner_states[label]."
+        )
+    # An nnx.Optimizer boxes each array, and optax's own readers need them bare.
+    return jax.tree.map(unboxed, wrappers[0].inner_state, is_leaf=_is_nnx_box)
+
+
+def _is_nnx_box(node: Any) -> bool:
+    return type(node).__name__ in ("OptArray", "OptVariable")
+
+
+def _links(node: Any) -> list[Any] | None:
+    """The links of the state of `optax.chain`, a plain tuple, or of `named_chain`, a dictionary."""
     if type(node) is tuple:
-        yield node
+        return list(node)
+    return list(node.values()) if isinstance(node, collections.OrderedDict) else None
+
+
+def _chains(node: Any) -> Iterator[list[Any]]:
+    if (links := _links(node)) is not None:
+        yield links
     if isinstance(node, (tuple, dict)):
         for child in node.values() if isinstance(node, dict) else node:
             yield from _chains(child)
 
 
-def _ends_in_wrapper(link: Any) -> bool:
-    if type(link) is tuple and link:
-        return _ends_in_wrapper(link[-1])
+def _ends_in(link: Any, kinds: Any) -> bool:
+    if links := _links(link):
+        return _ends_in(links[-1], kinds)
     if hasattr(link, "hyperparams"):
-        return _ends_in_wrapper(link.inner_state)
-    return isinstance(link, (MasterState, MixedPrecisionState))
+        return _ends_in(link.inner_state, kinds)
+    return isinstance(link, kinds)
+
+
+def _is_masked(link: Any) -> bool:
+    return isinstance(link, (optax.MaskedState, optax.PartitionState))
+
+
+def _faults_of_order(links: list[Any]) -> Iterator[str]:
+    for index, link in enumerate(links[:-1]):
+        later = links[index + 1 :]
+        # Under a mask, a later masked link may serve other leaves; a later plain one can't.
+        masked_wrapper = _is_masked(link) and search.find(link, MasterState)
+        if _ends_in(link, _WRAPPERS) or (masked_wrapper and not all(map(_is_masked, later))):
+            yield (
+                "A link follows mixed_precision or fp32_master in the chain, and changes "
+                "updates that the masters have already taken. Move it inside the wrapper."
+            )
+        if _ends_in(link, EmaState) and not all(_ends_in(x, EmaState) for x in later):
+            yield (
+                "A link follows track_ema in the chain, so the average is not of the weights "
+                "that the step leads to. Make track_ema the last link inside the wrapper."
+            )
+        if search.find(link, ClipState) and search.find(later, SCALERS):
+            yield (
+                "A clipper comes before the loss scaler, so it clips gradients that are still "
+                "scaled. Move it after the scaler, or inside mixed_precision."
+            )
+
+
+def _left_scaled(groups: dict[Any, optax.MaskedState]) -> Iterator[str]:
+    unscaled = [name for name, group in groups.items() if search.find(group, SCALERS)]
+    for name, group in groups.items():
+        if unscaled and name not in unscaled and not search.is_frozen(group):
+            yield (
+                f"The loss scaler serves the group {unscaled[0]!r} alone, so the group {name!r} "
+                "gets gradients that are still scaled. Put all trained groups inside the one "
+                "mixed_precision that has the scaler."
+            )
+
+
+def _faults(state: PyTree) -> Iterator[str]:
+    for links in _chains(state):
+        yield from _faults_of_order(links)
+        masked = {i: link for i, link in enumerate(links) if isinstance(link, optax.MaskedState)}
+        yield from _left_scaled({f"masked link {i}": link for i, link in masked.items()})
+    for partition in search.find(state, optax.PartitionState):
+        yield from _left_scaled(partition.inner_states)
 
 
 def check_wiring(state: PyTree) -> jax.Array | None:
     """The loss scale, if any. Raises on what is never right, and warns of what rarely is."""
     scale = loss_scale(state)
     masters(state)
-    for links in _chains(state):
-        for index, link in enumerate(links[:-1]):
-            if _ends_in_wrapper(link):
-                warnings.warn(
-                    "A link follows mixed_precision or fp32_master in the chain, and changes "
-                    "updates that the masters have already taken. Move it inside the wrapper.",
-                    stacklevel=3,
-                )
-            if search.find(link, ClipState) and search.find(links[index + 1 :], SCALERS):
-                warnings.warn(
-                    "A clipper comes before the loss scaler, so it clips gradients that are still "
-                    "scaled. Move it after the scaler, or inside mixed_precision.",
-                    stacklevel=3,
-                )
+    for fault in _faults(state):
+        warnings.warn(fault, stacklevel=3)
     return scale

@@ -11,29 +11,24 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.sharding import on_auto_axes, placed_like, zeros_beside
+from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.sharding import placed_like, zeros_beside
 from optax_mp._core.trees import (
     Leaves,
     PyTree,
     as_field,
     as_updates,
-    by_path,
     field_entries,
-    mirror,
     multiply,
-    path_id,
     real_dtype,
-    replace,
     trainable,
-    wide_dtype,
     wide_leaves,
 )
-from optax_mp._formats import codes
-from optax_mp._formats.layout import MOMENTS
+from optax_mp._formats.moments import MomentFormat, chosen
+from optax_mp._formats.momentum_store import Momenta
 from optax_mp._numerics.iteration import Coefficients, Iteration
 from optax_mp._numerics.newton_schulz import Fold, orthogonalize_all
 from optax_mp._numerics.norms import safe_sqrt
-from optax_mp._numerics.rounding import salt
 
 SHAPE_FACTORS: dict[str, Callable[[int, int], float]] = {
     "spectral": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
@@ -50,6 +45,10 @@ class MuonState(NamedTuple):
     momentum_scales: Any  # of the leaves whose momentum is in 8 bits
     unit_moments: Any  # NorMuon's
 
+    def holdings(self) -> list[Held]:
+        units = each_leaf(Role.MOMENT, field_entries(self.unit_moments))
+        return Momenta(self.momenta, self.momentum_scales).holdings() + units
+
 
 def _last_two(leaves: Leaves) -> dict[str, Fold]:
     return {path: Fold.last_two(x.ndim) for path, x in leaves.items() if x.ndim >= 2}
@@ -59,23 +58,16 @@ def _unit_shape(shape: tuple[int, ...], fold: Fold) -> tuple[int, ...]:
     return tuple(1 if axis in fold.inputs else size for axis, size in enumerate(shape))
 
 
-def load_momentum(stored: jax.Array, scale: jax.Array | None) -> jax.Array:
-    if scale is None:
-        return stored
-    return on_auto_axes(codes.decode_signed, stored, scale, like=stored)
+def _heavy_ball(
+    buffer: jax.Array, grad: jax.Array, momentum: Number
+) -> tuple[jax.Array, jax.Array]:
+    buffer = multiply(buffer, momentum) + grad
+    return buffer, buffer
 
 
-@jax.jit
-def _advance(
-    stored: jax.Array, scale: Any, grad: jax.Array, momentum: Number, key: Any
-) -> tuple[jax.Array, jax.Array, Any]:
-    """The new momentum, and what to store for it."""
-    old = load_momentum(stored, scale)
-    new = multiply(old, momentum) + grad.astype(old.dtype)
-    if scale is None:
-        return new, new, None
-    stored, scale = on_auto_axes(codes.encode_signed, new, key, like=(stored, scale))
-    return new, stored, scale
+def _nesterov(buffer: jax.Array, grad: jax.Array, momentum: Number) -> tuple[jax.Array, jax.Array]:
+    buffer = multiply(buffer, momentum) + grad
+    return buffer, grad + multiply(buffer, momentum)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -95,7 +87,7 @@ class MuonRule(NamedTuple):
     nesterov: bool
     scale: str
     normuon: bool
-    moments: str
+    moments: MomentFormat
     iteration: Iteration
 
     @classmethod
@@ -107,7 +99,7 @@ class MuonRule(NamedTuple):
             nesterov,
             checks.choice("scale", scale, SHAPE_FACTORS),
             normuon,
-            checks.choice("moments", moments, MOMENTS),
+            chosen(moments),
             Iteration.checked(*steps),
         )
 
@@ -115,18 +107,13 @@ class MuonRule(NamedTuple):
         self, folds_of: Callable[[Leaves], dict[str, Fold]]
     ) -> optax.GradientTransformationExtraArgs:
         def init(params: PyTree) -> MuonState:
-            leaves, momenta, scales = trainable(params), {}, {}
-            for path, x in leaves.items():
-                dtype = wide_dtype(x.dtype)
-                if self.moments == "int8" and dtype == jnp.float32:
-                    dtype, scales[path] = jnp.dtype(jnp.int8), codes.empty_scale(x)
-                momenta[path] = jnp.zeros_like(x, dtype)
+            leaves = trainable(params)
             units = {
                 path: zeros_beside(x, _unit_shape(x.shape, fold), real_dtype(x.dtype))
                 for path, fold in (folds_of(leaves) if self.normuon else {}).items()
                 for x in [leaves[path]]
             }
-            return self._state(jnp.zeros((), jnp.int32), mirror(params, momenta), scales, units)
+            return self._state(jnp.zeros((), jnp.int32), Momenta.zeros(params, self.moments), units)
 
         def update(
             grads: PyTree, state: MuonState, params: PyTree = None, **extra: Any
@@ -137,43 +124,27 @@ class MuonRule(NamedTuple):
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def _state(self, count: jax.Array, momenta: PyTree, scales: dict, units: dict) -> MuonState:
-        return MuonState(
-            count,
-            momenta,
-            as_field(scales) if self.moments == "int8" else None,
-            as_field(units) if self.normuon else None,
-        )
+    def _state(self, count: jax.Array, momenta: Momenta, units: dict) -> MuonState:
+        return MuonState(count, *momenta, as_field(units) if self.normuon else None)
 
     def _step(
         self, grads: Leaves, state: MuonState, folds: dict[str, Fold]
     ) -> tuple[Leaves, MuonState]:
         checks.state_type("scale_by_muon", state, MuonState)
-        stored = by_path(state.momenta)
-        checks.same_leaves("the gradients", grads, "Muon's state", stored, checks.OTHER_TREE)
-        has = state.momentum_scales is not None, state.unit_moments is not None
-        if has != (self.moments == "int8", bool(self.normuon)):
+        if (state.unit_moments is not None) != bool(self.normuon):
             raise ValueError(
                 f"The state was made with other moments or normuon. {checks.OTHER_TREE}"
             )
-        scales, units = field_entries(state.momentum_scales), field_entries(state.unit_moments)
-        count, updates = optax.safe_increment(state.muon_count), {}
-        for path, grad in grads.items():
-            key = salt(count, path_id(path)) if path in scales else None
-            grad = placed_like(grad, stored[path])
-            new, stored[path], scale = _advance(
-                stored[path], scales.get(path), grad, self.momentum, key
-            )
-            if scale is not None:
-                scales[path] = scale
-            updates[path] = (
-                grad.astype(new.dtype) + multiply(new, self.momentum) if self.nesterov else new
-            )
+        rule = _nesterov if self.nesterov else _heavy_ball
+        updates, momenta = Momenta(state.momenta, state.momentum_scales).step(
+            "Muon", self.moments, rule, self.momentum, grads, state.muon_count
+        )
+        units = field_entries(state.unit_moments)
         for path, x in orthogonalize_all(updates, folds, self.iteration).items():
             if self.normuon:
                 x, units[path] = _equalize_units(x, units[path], folds[path])
             updates[path] = x * SHAPE_FACTORS[self.scale](*folds[path].sizes(x.shape)[1:])
-        return updates, self._state(count, replace(state.momenta, stored), scales, units)
+        return updates, self._state(optax.safe_increment(state.muon_count), momenta, units)
 
 
 def orthogonalize(

@@ -1,0 +1,98 @@
+"""XLA's GPU and TPU compilers, for devices that are described but not present."""
+
+import functools
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# Without these the TPU library asks a cloud metadata server what machine it is on.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_LOG_DIR="disabled",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+)
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from benchmarks.accelerators.hlo import Program
+
+PLATFORMS = ("H100", "TPU v6e")
+
+# The figures in XLA's own description of the device.
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  memory_bandwidth: 3352320000000 device_memory_size: 84942979072 l2_cache_size: 52428800
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.10.0" cub_version: "3.1.2"
+}
+"""
+
+
+@functools.cache
+def _devices(platform: str) -> list[Any]:
+    if platform == "H100":
+        found = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x8")
+    else:
+        found = topologies.get_topology_desc("v6e:2x4", "tpu")
+    return found.devices
+
+
+def mesh(platform: str, devices: int = 1, explicit: bool = False) -> jax.sharding.Mesh:
+    kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
+    return jax.sharding.Mesh(np.array(_devices(platform)[:devices]), ("x",), axis_types=(kind,))
+
+
+def placed(tree: Any, on: jax.sharding.Mesh) -> Any:
+    """The shapes of `tree`, with each matrix, or stack of them, cut by rows over the mesh."""
+
+    def place(x: Any) -> jax.ShapeDtypeStruct:
+        cut = x.ndim >= 2 and x.shape[-2] % on.size == 0 and math.prod(x.shape[-2:]) >= 2**14
+        spec = jax.P(*[None] * (x.ndim - 2), "x") if cut else jax.P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(on, spec))
+
+    return jax.tree.map(place, tree)
+
+
+class Compiled(NamedTuple):
+    """A program, with its bytes on each device. `seconds` includes tracing and lowering."""
+
+    program: Program
+    temporaries: int
+    peak: int
+    seconds: float
+
+
+def compile_step(
+    step: Callable, on: jax.sharding.Mesh, *arguments: Any, carry: int = 2
+) -> Compiled:
+    """Compiles `step`, whose results replace its first `carry` arguments, which are donated."""
+    arguments = placed(arguments, on)
+    outputs = jax.tree.map(lambda x: x.sharding, arguments[:carry]) or None
+    jax.clear_caches()  # so that no step gains from what another has traced
+    start = time.process_time()  # which other work on the machine hardly moves
+    with jax.sharding.use_abstract_mesh(on.abstract_mesh):
+        jitted = jax.jit(step, donate_argnums=range(carry), out_shardings=outputs)
+        compiled = jitted.lower(*arguments).compile()
+    seconds = time.process_time() - start
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    return Compiled(Program(compiled.as_text()), memory.temp_size_in_bytes, peak, seconds)

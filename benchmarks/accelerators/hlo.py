@@ -1,0 +1,106 @@
+"""The kernels of an optimized HLO program, and the bytes that they move."""
+
+import math
+import re
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$", re.M)
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
+_NAME = re.compile(r"%([\w.-]+)")
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+# A TPU reserves a buffer, or reads slices that lie side by side as one, without a kernel.
+_FREE_CALLS = re.compile(r'custom_call_target="(AllocateBuffer|ConcatBitcast)"')
+
+
+class Array(NamedTuple):
+    size: int  # in bytes
+    on_chip: bool
+
+
+def _arrays(shape: str) -> list[Array]:
+    return [
+        Array(
+            math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) // 8,
+            "S(1)" in layout,
+        )
+        for _, bits, sizes, layout in _ARRAY.findall(shape)
+    ]
+
+
+def _in_memory(arrays: list[Array]) -> int:
+    return sum(array.size for array in arrays if not array.on_chip)
+
+
+class Instruction(NamedTuple):
+    shape: str
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    def called(self, pattern: str) -> list[str]:
+        """The computations in the attributes whose names match."""
+        return _NAME.findall(" ".join(re.findall(rf"{pattern}=(\{{.*?\}}|\S+)", self.attributes)))
+
+
+class Cost(NamedTuple):
+    traffic: int = 0
+    kernels: int = 0
+
+
+class Program:
+    """A program as `compiled.as_text()` prints it."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.computations: dict[str, dict[str, Instruction]] = {}
+        for is_entry, computation, body in _COMPUTATION.findall(text):
+            self.computations[computation] = {
+                name: Instruction(shape, opcode, _NAME.findall(operands), attributes)
+                for name, shape, opcode, operands, attributes in _INSTRUCTION.findall(body)
+            }
+            if is_entry:
+                self.entry = computation
+
+    @property
+    def opcodes(self) -> set[str]:
+        """All that occur, inside fusions too."""
+        return {x.opcode for body in self.computations.values() for x in body.values()}
+
+    def cost(self, computation: str | None = None) -> Cost:
+        """A conditional counts as its dearer branch, and a loop as its body times its trips."""
+        body = self.computations[computation or self.entry]
+        costs = [self._cost_of(instruction, body) for instruction in body.values()]
+        return Cost(*map(sum, zip(*costs)))
+
+    def _cost_of(self, instruction: Instruction, body: dict[str, Instruction]) -> Cost:
+        opcode = instruction.opcode
+        if (
+            opcode in _FREE
+            or opcode.endswith("-done")
+            or _FREE_CALLS.search(instruction.attributes)
+        ):
+            return Cost()
+        if opcode == "conditional":
+            return max(map(self.cost, instruction.called("_computations?")))
+        if opcode == "call":
+            return self.cost(*instruction.called("to_apply"))
+        if opcode == "while":
+            trips = self._trips(instruction)
+            return Cost(*(trips * part for part in self.cost(*instruction.called("body"))))
+        read = [x for name in set(instruction.operands) for x in _arrays(body[name].shape)]
+        written = _arrays(instruction.shape)
+        if opcode == "slice-start":  # its result is (operand, slice, context)
+            return Cost(written[1].size, 1)
+        if opcode == "copy-start":  # its result is (copy, operand, context)
+            written = written[:1]
+        return Cost(_in_memory(read) + _in_memory(written), 1)
+
+    def _trips(self, loop: Instruction) -> int:
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+            return int(known[1])
+        # The TPU compiler doesn't say. A counted loop compares its counter with one constant.
+        (condition,) = loop.called("condition")
+        text = re.search(rf"^%{re.escape(condition)} .*?^\}}", self.text, re.M | re.S)[0]
+        (bound,) = re.findall(r"constant\((\d+)\)", text)
+        return int(bound)

@@ -1,0 +1,64 @@
+"""What `mixed_precision` tells this package's own links while its inner optimizer runs.
+
+Extra arguments can't carry it, as some of optax's optimizers refuse those that they don't know.
+Both messages only save work, and each holds only for the very arrays that it was sent about. So a
+link that gets other arrays, behind another link or inside another trace, hears nothing.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from optax_mp._core.trees import PyTree
+
+
+@dataclasses.dataclass
+class Message:
+    gradients: list[jax.Array]
+    norm: Any  # of `gradients`, or None if it was not measured
+    state: list[jax.Array]
+    run: jax.Array | None  # whether the step from `state` counts; None if it always does
+    settled: list[jax.Array] = dataclasses.field(default_factory=list)
+
+
+_current: contextvars.ContextVar[Message | None] = contextvars.ContextVar("message", default=None)
+
+
+@contextlib.contextmanager
+def sending(message: Message) -> Iterator[None]:
+    token = _current.set(message)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def measured_norm(gradients: list[jax.Array]) -> Any:
+    """The global norm of `gradients` if the wrapper has taken it, and otherwise None."""
+    message = _current.get()
+    if message is None or list(map(id, gradients)) != list(map(id, message.gradients)):
+        return None
+    return message.norm
+
+
+def will_run(state_leaf: jax.Array) -> jax.Array | None:
+    """Whether the wrapper will keep this step from the state with this leaf. None if unknown.
+
+    A TPU writes several outputs in one pass only if each follows from the one before. A link that
+    knows this flag selects its new state itself, steps on from that, and calls `settle`.
+    """
+    message = _current.get()
+    if message is None or not any(state_leaf is leaf for leaf in message.state):
+        return None
+    return message.run
+
+
+def settle(new_state: PyTree) -> None:
+    """Tells the wrapper that these arrays were selected by `will_run` already."""
+    message = _current.get()
+    if message is not None:
+        message.settled += jax.tree.leaves(new_state)

@@ -1,0 +1,121 @@
+"""One momentum for each leaf, as Muon and Lion keep it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from optax_mp._core import channel, checks
+from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.sharding import copied_to, placed_like
+from optax_mp._core.trees import (
+    Leaves,
+    PyTree,
+    as_field,
+    by_path,
+    field_entries,
+    mirror,
+    path_id,
+    replace,
+    select,
+    trainable,
+    widen,
+)
+from optax_mp._formats.moments import Key, MomentFormat, Momentum, format_of
+from optax_mp._numerics.noise import salt
+
+# `(momentum, gradient, hyperparameters) -> (new momentum, direction)`
+Rule = Callable[[jax.Array, jax.Array, Any], tuple[jax.Array, jax.Array]]
+
+
+class Momenta(NamedTuple):
+    """Two fields of a state: a tree like the parameters and, if the format has any, its scales."""
+
+    values: PyTree
+    scales: Any
+
+    @classmethod
+    def zeros(cls, params: PyTree, form: MomentFormat) -> "Momenta":
+        stored = {path: form.for_dtype(x.dtype).zeros(x) for path, x in trainable(params).items()}
+        values = mirror(params, {path: m.values for path, m in stored.items()})
+        scales = {path: m.scale for path, m in stored.items() if m.scale is not None}
+        return cls(values, as_field(scales) if form.has_scales else None)
+
+    def holdings(self) -> list[Held]:
+        return each_leaf(Role.MOMENT, self.values) + each_leaf(
+            Role.MOMENT, field_entries(self.scales)
+        )
+
+    def _read(self) -> dict[str, Momentum]:
+        scales = by_path(field_entries(self.scales))
+        return {path: Momentum(x, scales.get(path)) for path, x in by_path(self.values).items()}
+
+    def _write(self, stored: dict[str, Momentum]) -> "Momenta":
+        values = replace(self.values, {path: m.values for path, m in stored.items()})
+        return Momenta(
+            values,
+            replace(self.scales, {p: m.scale for p, m in stored.items() if m.scale is not None}),
+        )
+
+    def decoded(self) -> Leaves:
+        return {path: format_of(m).decode(m) for path, m in self._read().items()}
+
+    def with_decoded(self, given: Leaves) -> "Momenta":
+        """These momenta, with those that `given` names stored in their place."""
+        stored = self._read()
+        for path in stored.keys() & given.keys():
+            like = stored[path]
+            momentum = copied_to(given[path], like.values, cast=False)
+            stored[path] = jax.jit(format_of(like).encode)(momentum, salt(path_id(path)), like)
+        return self._write(stored)
+
+    def step(
+        self,
+        who: str,
+        form: MomentFormat,
+        rule: Rule,
+        numbers: Any,
+        grads: Leaves,
+        count: jax.Array,
+    ) -> tuple[Leaves, "Momenta"]:
+        """Each leaf's direction by `rule`, and the new momenta. `count` is the state's own."""
+        stored, directions = self._read(), {}
+        values = {path: m.values for path, m in stored.items()}
+        checks.same_leaves("the gradients", grads, f"{who}'s state", values, checks.OTHER_TREE)
+        run = channel.will_run(count)
+        for path, grad in grads.items():
+            leaf_format = _checked_format(form, path, stored[path])
+            key = salt(count + 1, path_id(path)) if leaf_format.needs_noise else None
+            stored[path], directions[path] = _step_leaf(
+                leaf_format, rule, numbers, stored[path], grad, key, run
+            )
+        if run is not None:
+            channel.settle(stored)
+        return directions, self._write(stored)
+
+
+def _checked_format(form: MomentFormat, path: str, stored: Momentum) -> MomentFormat:
+    found = format_of(stored)
+    form = form.for_dtype(stored.values.dtype)
+    if found.dtypes[0] != form.dtypes[0]:
+        raise ValueError(
+            f"The momentum of {path!r} is {found.dtypes[0]}, so the state was made with other "
+            f"moments than {form.name!r}, or cast since. {checks.OTHER_TREE}"
+        )
+    return form
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step_leaf(
+    form: MomentFormat,
+    rule: Rule,
+    numbers: Any,
+    stored: Momentum,
+    grad: jax.Array,
+    key: Key,
+    run: jax.Array | None,
+) -> tuple[Momentum, jax.Array]:
+    old = form.decode(stored)
+    new, direction = rule(old, placed_like(widen(grad).astype(old.dtype), old), numbers)
+    return select(run, form.encode(new, key, stored), stored), direction

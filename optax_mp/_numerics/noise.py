@@ -1,0 +1,42 @@
+"""Random bits for stochastic rounding, hashed from counters, so that no key is kept."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_mp._core.sharding import explicit
+
+
+def mix(x: Any) -> jax.Array:
+    """A bijective hash of uint32: the finalizer of MurmurHash3 (Appleby)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def salt(*parts: jax.typing.ArrayLike) -> jax.Array:
+    """One uint32 from several integers, such as a seed, a step and a leaf's number."""
+    mixed = jnp.uint32(0x9E3779B9)
+    for part in parts:
+        mixed = mix(mixed + jnp.asarray(part).astype(jnp.uint32))
+    return mixed
+
+
+def dither_like(x: jax.Array, key: jax.Array) -> jax.Array:
+    """uint32 values from `key` and each element's place, so the same under any sharding.
+
+    Over the keys each is uniform. Under one key they are a Weyl sequence: spread evenly.
+    """
+    index = jnp.zeros_like(x, jnp.uint32)
+    for axis, size in enumerate(x.shape):
+        place = lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=explicit(x))
+        index = index * np.uint32(size % 2**32) + place
+    return index * np.uint32(0x9E3779B1) + key
+
+
+def noise_like(x: jax.Array, key: jax.Array) -> jax.Array:
+    """`dither_like`, hashed so that the elements are independent too."""
+    return mix(dither_like(x, key))

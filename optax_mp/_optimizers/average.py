@@ -1,0 +1,71 @@
+"""A moving average of the weights."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_mp._core import checks
+from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.sharding import placed_like
+from optax_mp._core.trees import PyTree, as_updates, by_path, mirror, multiply, replace, wide_leaves
+
+
+class EmaState(NamedTuple):
+    """The state of `track_ema`."""
+
+    ema_count: jax.Array
+    average: PyTree
+
+    def holdings(self) -> list[Held]:
+        return each_leaf(Role.COPY, self.average)
+
+
+@jax.jit
+def _follow(average: jax.Array, weight: jax.Array, update: jax.Array, share: Any) -> jax.Array:
+    target = placed_like(weight, average) + placed_like(update.astype(weight.dtype), average)
+    # As a difference, it leaves the average of a weight that doesn't move exact.
+    return jnp.where(jnp.isinf(target), target, average + multiply(target - average, share))
+
+
+def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
+    """Passes the updates on, and keeps a float32 moving average of the new weights.
+
+    Make it the last link inside `mixed_precision`. It then follows the masters, and moves only
+    when the optimizer runs. The average starts from the first weights; `ema_params` reads it.
+
+    Args:
+        decay: The share of the old average in the new: a number or a schedule.
+
+    Example:
+        >>> tx = omp.mixed_precision(optax.chain(optax.sgd(1.0), omp.track_ema(0.75)))
+        >>> weights = jnp.ones(1, jnp.bfloat16)
+        >>> _, state = tx.update(weights, tx.init(weights), weights)
+        >>> print(omp.ema_params(state, weights))
+        [0.75]
+    """
+    if not callable(decay):
+        given = checks.full_precision("decay", decay)
+        decay = checks.number("decay", given, lambda x: 0 <= x <= 1, "in [0, 1]")
+
+    def init(params: PyTree) -> EmaState:
+        first = {path: jnp.copy(x) for path, x in wide_leaves(params).items()}
+        return EmaState(jnp.zeros((), jnp.int32), mirror(params, first))
+
+    def update(
+        updates: PyTree, state: EmaState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, EmaState]:
+        checks.state_type("track_ema", state, EmaState)
+        weights = wide_leaves(checks.required_params("track_ema", params))
+        steps, averages = wide_leaves(updates), by_path(state.average)
+        checks.gradients_fit(steps, weights)
+        checks.same_leaves("the parameters", weights, "the average", averages, checks.OTHER_TREE)
+        share = 1 - (decay(state.ema_count) if callable(decay) else decay)
+        for path, weight in weights.items():
+            average = checks.not_narrowed(path, averages[path], weight.dtype)
+            averages[path] = _follow(average, weight, steps[path], share)
+        state = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
+        return as_updates(updates, steps, params), state
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,84 @@
+"""What the master wrappers refuse or warn of: weights, states and optimizers that don't fit."""
+
+import warnings
+from collections.abc import Callable
+
+import jax
+import optax
+
+from optax_mp._core import checks, search
+from optax_mp._core.trees import Leaves, PyTree, by_path, is_inexact, is_narrow
+from optax_mp._formats.masters import FORMATS, MasterFormat
+
+_WAYS_ROUND = {
+    optax.LookaheadState: (
+        "optax.lookahead has two sets of weights for one gradient. Put it outside, as "
+        "lookahead(mixed_precision(...), ...), keep its LookaheadParams in float32, and cast the "
+        "fast weights in the loss."
+    ),
+    optax.contrib.DifferentiallyPrivateAggregateState: (
+        "dpsgd takes a gradient for each example. Aggregate them outside, in float32: chain("
+        "optax.contrib.differentially_private_aggregate(...), mixed_precision(optax.sgd(...))), "
+        "with no loss scale."
+    ),
+}
+
+
+def refuse_8_bit_weights(weights: Leaves) -> None:
+    for path, weight in weights.items():
+        if weight.dtype.itemsize < 2:
+            raise TypeError(
+                f"The leaf {path!r} is {weight.dtype}, and weights below 16 bits can't be trained. "
+                "Cast it with optax_mp.cast, or freeze it with optax.partition."
+            )
+
+
+def check_inner(who: str, inner_state: PyTree) -> None:
+    for kind, way_round in _WAYS_ROUND.items():
+        if search.find(inner_state, kind):
+            raise ValueError(f"This optimizer can't run inside {who}: {way_round}")
+
+
+def warn_of_frozen_groups(inner_state: PyTree) -> None:
+    for partition in search.find(inner_state, optax.PartitionState):
+        for label, group in partition.inner_states.items():
+            if search.is_frozen(group):
+                warnings.warn(
+                    f"The group {label!r} looks frozen, but lies inside mixed_precision: its "
+                    "gradients count in grad_norm, an inf among them skips the step, and it gets "
+                    "masters. Freeze it with an optax.partition outside the wrapper.",
+                    stacklevel=3,
+                )
+
+
+def check_masters(
+    mode: str, formats: dict[str, MasterFormat], weights: Leaves, masters: PyTree, counts: bool
+) -> None:
+    """Raises unless `masters`, and whether the state `counts` its steps, suit these weights."""
+    kept = by_path(masters)
+    for path in kept.keys() & weights.keys() - formats.keys():
+        raise ValueError(
+            f"The leaf {path!r} had 16 bits at init, but is now {weights[path].dtype}. "
+            "Apply updates with optax.apply_updates, which keeps the dtype; "
+            "eqx.apply_updates and a plain + do not."
+        )
+    wanted = {p: form.kept_dtype for p, form in formats.items() if form.kept_dtype is not None}
+    other_dtypes = any(kept[path].dtype != wanted[path] for path in kept.keys() & wanted.keys())
+    if other_dtypes or counts != FORMATS[mode].needs_noise:
+        raise ValueError(
+            f"The state was not made with master={mode!r} and these dtypes. Move a run "
+            "from one mode to another with optax_mp.carry_over."
+        )
+    narrow = {path: weights[path] for path in wanted}
+    checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, checks.OTHER_TREE)
+
+
+def refuse_narrowed(state: PyTree, init: Callable[[PyTree], PyTree], params: PyTree) -> None:
+    """Raises if `state` has 16-bit floats where `init` makes wider ones."""
+    if not any(is_inexact(x) and is_narrow(x) for x in jax.tree.leaves(state)):
+        return
+    with warnings.catch_warnings(action="ignore"):  # the real init has given them
+        fresh = by_path(jax.eval_shape(lambda: init(params)))
+    for path, x in by_path(state).items():
+        if is_inexact(x) and path in fresh:
+            checks.not_narrowed(path, x, fresh[path].dtype)
