@@ -86,6 +86,16 @@ def report(title: str, runners: Sequence[Runner], baseline: Runner) -> None:
         print(f"{runner.name:40}{row}", flush=True)
 
 
+def table_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def table_head(*names: str) -> None:
+    """Starts a table in Markdown, as the docs have them."""
+    table_row(*names)
+    print("|---" * len(names) + "|")
+
+
 def require(condition: bool, claim: str) -> None:
     if not condition:
         raise SystemExit(f"FAILED: {claim}")

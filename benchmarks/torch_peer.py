@@ -37,15 +37,18 @@ class ScaledAdamW:
         self.scaler = torch.amp.GradScaler(DEVICE, init_scale=scale, growth_interval=interval)
         self.scaler.scale(torch.zeros((), device=DEVICE))  # makes its scale tensor
 
-    @torch.no_grad()
     def step(self, grads: list[torch.Tensor]) -> None:
+        self.enqueue(grads)
+        wait()
+
+    @torch.no_grad()
+    def enqueue(self, grads: list[torch.Tensor]) -> None:
         torch._foreach_copy_([master.grad for master in self.masters], grads)
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.masters, 1.0, foreach=True)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         torch._foreach_copy_(self.weights, self.masters)
-        wait()
 
 
 class Muon:

@@ -1,5 +1,6 @@
 """The trees that the benchmarks step."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,11 +10,15 @@ import numpy as np
 Shapes = dict[str, tuple[int, ...]]
 
 
-def gpt(vocabulary: int = 32000, blocks: int = 6) -> Shapes:
+def size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def gpt(vocabulary: int = 32000, blocks: int = 6, width: int = 512) -> Shapes:
     """35.4M parameters by default."""
-    shapes: Shapes = {"embed": (vocabulary, 512), "positions": (256, 512)}
-    matrices = [(512, 1536), (512, 512), (512, 2048), (2048, 512)]
-    vectors = [(512,), (512,), (1536,), (512,), (2048,), (512,)]
+    shapes: Shapes = {"embed": (vocabulary, width), "positions": (256, width)}
+    matrices = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    vectors = [(factor * width,) for factor in (1, 1, 3, 1, 4, 1)]
     for block in range(blocks):
         shapes |= {f"block{block}_{i}": shape for i, shape in enumerate(matrices + vectors)}
     return shapes

@@ -138,7 +138,7 @@ def keep_if_skipped(state: Any, new: PyTree, old: PyTree) -> PyTree:
     state = search.optimizer_state(state)
     if (counts := skips(state)) is None:
         return new
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if by_path(new).keys() != by_path(old).keys():
         raise ValueError(
             f"new and old must be the same tree, but new has {list(by_path(new))[:5]} and old "
             f"{list(by_path(old))[:5]}. Pass the same collection from before and after the batch."

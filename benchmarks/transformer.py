@@ -1,0 +1,57 @@
+"""A Llama-like transformer in plain JAX, with scanned and rematerialized layers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks.workloads import Shapes
+
+
+class Size(NamedTuple):
+    vocabulary: int
+    width: int
+    hidden: int
+    layers: int
+    head: int = 128
+
+
+BILLION = Size(vocabulary=32000, width=2048, hidden=5632, layers=17)
+SEVEN_BILLION = Size(vocabulary=32000, width=4096, hidden=11008, layers=33)
+
+
+def shapes(size: Size) -> Shapes:
+    width, hidden = size.width, size.hidden
+    layer = dict.fromkeys(("query", "key", "value", "out"), (width, width))
+    layer |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    layer |= {"norm1": (width,), "norm2": (width,)}
+    stacked = {f"layers.{name}": (size.layers, *shape) for name, shape in layer.items()}
+    return stacked | {"embed": (size.vocabulary, width), "head": (width, size.vocabulary)}
+
+
+def _norm(x: jax.Array, gain: Any = 0.0) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)
+    return (wide * (1 + jnp.asarray(gain, jnp.float32))).astype(x.dtype)
+
+
+def loss_function(size: Size) -> Callable[[Any, jax.Array], jax.Array]:
+    """`loss(params, tokens)`, in the dtype of the weights but for norms, softmax and the loss."""
+
+    @jax.checkpoint
+    def layer(x: jax.Array, w: dict[str, jax.Array]) -> tuple[jax.Array, None]:
+        h = _norm(x, w["norm1"])
+        heads = [(h @ w[k]).reshape(*x.shape[:2], -1, size.head) for k in ("query", "key", "value")]
+        x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ w["out"]
+        h = _norm(x, w["norm2"])
+        return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], None
+
+    def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
+        layers = {k.removeprefix("layers."): x for k, x in params.items() if "." in k}
+        x, _ = jax.lax.scan(layer, params["embed"][tokens[:, :-1]], layers)
+        logits = (_norm(x) @ params["head"]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    return loss
