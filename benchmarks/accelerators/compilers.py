@@ -1,21 +1,9 @@
 """XLA's GPU and TPU compilers, for devices that are described but not present."""
 
 import functools
-import math
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-# Without these the TPU library asks a cloud metadata server what machine it is on.
-os.environ.update(
-    JAX_PLATFORMS="cpu",
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_ACCELERATOR_TYPE="v5litepod-4",
-    TPU_WORKER_HOSTNAMES="localhost",
-    TPU_LOG_DIR="disabled",
-    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
-)
 
 import jax
 import numpy as np
@@ -23,7 +11,7 @@ from jax.experimental import topologies
 
 from benchmarks.accelerators.hlo import Program
 
-PLATFORMS = ("H100", "TPU v6e")
+PLATFORMS = ("H100", "TPU")
 
 # The figures in XLA's own description of the device.
 _H100 = """
@@ -64,7 +52,7 @@ def placed(tree: Any, on: jax.sharding.Mesh) -> Any:
     """The shapes of `tree`, with each matrix, or stack of them, cut by rows over the mesh."""
 
     def place(x: Any) -> jax.ShapeDtypeStruct:
-        cut = x.ndim >= 2 and x.shape[-2] % on.size == 0 and math.prod(x.shape[-2:]) >= 2**14
+        cut = x.ndim >= 2 and x.shape[-2] % on.size == 0
         spec = jax.P(*[None] * (x.ndim - 2), "x") if cut else jax.P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(on, spec))
 
@@ -80,6 +68,11 @@ class Compiled(NamedTuple):
     seconds: float
 
 
+def _processor_seconds() -> float:
+    """Of this process and its assemblers. Other work on the machine hardly moves it."""
+    return sum(os.times()[:4])
+
+
 def compile_step(
     step: Callable, on: jax.sharding.Mesh, *arguments: Any, carry: int = 2
 ) -> Compiled:
@@ -87,11 +80,11 @@ def compile_step(
     arguments = placed(arguments, on)
     outputs = jax.tree.map(lambda x: x.sharding, arguments[:carry]) or None
     jax.clear_caches()  # so that no step gains from what another has traced
-    start = time.process_time()  # which other work on the machine hardly moves
+    start = _processor_seconds()
     with jax.sharding.use_abstract_mesh(on.abstract_mesh):
         jitted = jax.jit(step, donate_argnums=range(carry), out_shardings=outputs)
         compiled = jitted.lower(*arguments).compile()
-    seconds = time.process_time() - start
+    seconds = _processor_seconds() - start
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes

@@ -15,29 +15,28 @@ from optax_mp._core.trees import is_traced
 
 T = TypeVar("T")
 
-# Inside `with accelerator_forms(True)` a CPU runs the forms of a GPU, so that it can test them.
-accelerator_forms = jax.make_user_context(False)
+# Inside `with forms_of("gpu")` or "tpu", a CPU runs that platform's forms, for the tests.
+forms_of = jax.make_user_context("cpu")
 
 
-def by_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
-    if accelerator_forms.value:
-        return accelerator(*args)
-    cpu, accelerator = agreeing(cpu, accelerator, *args)
-    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
-
-
-def on_one_cpu(*args: Any, cpu: Callable[..., T], elsewhere: Callable[..., T]) -> T:
-    """Like `by_platform`, for a CPU form whose reshapes would gather a sharded array."""
-    if is_on_a_mesh(args):
-        return elsewhere(*args)
-    return by_platform(*args, cpu=cpu, accelerator=elsewhere)
+def by_platform(
+    *args: Any,
+    cpu: Callable[..., T],
+    accelerator: Callable[..., T],
+    tpu: Callable[..., T] | None = None,
+) -> T:
+    """`accelerator` serves GPUs, and TPUs unless they have a form of their own."""
+    if (forced := forms_of.value) != "cpu":
+        return tpu(*args) if tpu is not None and forced == "tpu" else accelerator(*args)
+    forms = {"cpu": cpu, "default": accelerator} | ({} if tpu is None else {"tpu": tpu})
+    return lax.platform_dependent(*args, **dict(zip(forms, agreeing(list(forms.values()), *args))))
 
 
 def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """`lax.cond`, which outside `jit` would compile both branches again on every call."""
     if not is_traced(predicate):
         return taken() if predicate else otherwise()
-    return lax.cond(predicate, *agreeing(taken, otherwise))
+    return lax.cond(predicate, *agreeing([taken, otherwise]))
 
 
 def opaque(value: np.generic | np.ndarray) -> jax.Array:
@@ -48,18 +47,15 @@ def opaque(value: np.generic | np.ndarray) -> jax.Array:
 def indices(values: list[int]) -> list[jax.Array]:
     """Indices for `dynamic_slice`, one for each of many kernels that are alike but for them.
 
-    A CPU compiles identical kernels once, so there each reads its index from an array; a scalar
-    would be inlined. On an accelerator such an array costs a kernel of its own.
+    Identical kernels compile once, so the index must not be inlined. A CPU inlines even an opaque
+    scalar, and reads it from an array; on an accelerator that would cost a kernel of its own.
     """
 
     def hidden() -> list[jax.Array]:
         pairs = (opaque(np.array([value, 0], np.int32)) for value in values)
         return [lax.index_in_dim(pair, 0, keepdims=False) for pair in pairs]
 
-    def plain() -> list[Any]:
-        return [np.int32(value) for value in values]
-
-    return by_platform(cpu=hidden, accelerator=plain)
+    return by_platform(cpu=hidden, accelerator=lambda: [opaque(np.int32(x)) for x in values])
 
 
 @jax.jit
@@ -74,16 +70,19 @@ def fence(values: T, beside: jax.Array) -> T:
         always = (x > 0) | ~(x > 1)
         return lax.cond(always, lambda v: v, lambda v: jax.tree.map(jnp.zeros_like, v), values)
 
+    if is_on_a_mesh(values):  # where a conditional would cut the flow of shardings
+        return values
     first = lax.stop_gradient(beside.reshape(-1)[0])
-    return on_one_cpu(values, first, cpu=hidden, elsewhere=lambda values, _: values)
+    return by_platform(values, first, cpu=hidden, accelerator=lambda values, _: values)
 
 
 def reduce_together(
-    arrays: list[jax.Array], identity: np.generic, combine: Callable[..., jax.Array], axis: int
+    arrays: list[jax.Array], identity: np.generic, combine: Callable[..., jax.Array], *axes: int
 ) -> list[jax.Array]:
     """One reduction over several arrays of one shape.
 
-    XLA's CPU back end writes a plain reduction's input to memory, but fuses this with its producer.
+    A CPU writes a plain reduction's input to memory, but fuses this with its producer. A GPU
+    finishes each plain reduction in a kernel of its own, and this in one for all.
     """
     starts = [identity] * len(arrays)
-    return lax.reduce(arrays, starts, lambda a, b: list(map(combine, a, b)), [axis])
+    return lax.reduce(arrays, starts, lambda a, b: list(map(combine, a, b)), axes)

@@ -41,16 +41,16 @@ def varying_like(tree: PyTree, others: PyTree) -> PyTree:
     return jax.tree.map(vary, tree)
 
 
-def agreeing(first: Callable, second: Callable, *args: Any) -> tuple[Callable, Callable]:
-    """Two branches, whose results under `shard_map` vary along the same axes, as they must."""
+def agreeing(branches: list[Callable], *args: Any) -> list[Callable]:
+    """The branches, with results that under `shard_map` vary along the same axes, as they must."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
-        return first, second
-    types = jax.eval_shape(first, *args), jax.eval_shape(second, *args)
+        return branches
+    types = [jax.eval_shape(fn, *args) for fn in branches]
 
     def varied(fn: Callable) -> Callable:
-        return lambda *args: jax.tree.map(lambda x, *both: varying_like(x, both), fn(*args), *types)
+        return lambda *args: jax.tree.map(lambda x, *each: varying_like(x, each), fn(*args), *types)
 
-    return varied(first), varied(second)
+    return list(map(varied, branches))
 
 
 def replicated(x: jax.Array) -> jax.Array:

@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core import channel
-from optax_mp._core.platforms import on_one_cpu, opaque, reduce_together
+from optax_mp._core.platforms import by_platform, opaque, reduce_together
+from optax_mp._core.sharding import is_on_a_mesh
 from optax_mp._core.trees import multiply, real_dtype, widen
 from optax_mp._numerics.packing import pack, sum_by_owner
 
@@ -69,9 +70,18 @@ def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return sums + _sums(flat[whole:], dtype) if whole < x.size else sums
 
 
+def _joint_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return jnp.stack(reduce_together(_squares(x, dtype), dtype.type(0), lax.add, *range(x.ndim)))
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _large_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return on_one_cpu(x, cpu=lambda x: _tiled_sums(x, dtype), elsewhere=lambda x: _sums(x, dtype))
+    if is_on_a_mesh(x):  # plain sums shard well, where the tiles' reshape would gather the leaf
+        return _sums(x, dtype)
+    forms = {"cpu": _tiled_sums, "accelerator": _joint_sums, "tpu": _sums}
+    return by_platform(
+        x, **{name: functools.partial(fn, dtype=dtype) for name, fn in forms.items()}
+    )
 
 
 def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
@@ -83,7 +93,7 @@ def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
     else:
         flat = pack(leaves, _SMALL_BLOCK, leaves[0].dtype)
     tiles = flat.reshape(-1, _TILE[0], _SMALL_BLOCK // _TILE[0])
-    rows = jnp.stack([s.sum(1) for s in _tile_sums(_squares(tiles, dtype))], axis=-1)
+    rows = jnp.stack(_tile_sums(_squares(tiles, dtype)), axis=-1).sum(1)
     return sum_by_owner(rows, [x.size for x in leaves], _SMALL_BLOCK)
 
 

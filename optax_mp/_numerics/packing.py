@@ -58,13 +58,21 @@ def unpack(flat: jax.Array, like: Sequence[jax.Array], block: int) -> list[jax.A
         lax.dynamic_slice(flat, [start], [x.size], allow_negative_indices=False)
         for start, x in zip(starts, like)
     )
-    return [placed_like(lax.reshape(part, x.shape), x) for part, x in zip(parts, like)]
+    return _apart([placed_like(lax.reshape(part, x.shape), x) for part, x in zip(parts, like)])
 
 
 @jax.jit
 def unstack(array: jax.Array) -> list[jax.Array]:
     """The rows of `array`, for kernels that are alike but for their row."""
-    return [
-        lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
-        for row in indices(list(range(len(array))))
-    ]
+    rows = indices(list(range(len(array))))
+    return _apart(
+        [
+            lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
+            for row in rows
+        ]
+    )
+
+
+def _apart(parts: list[jax.Array]) -> list[jax.Array]:
+    """A GPU would merge all readers of one array into large kernels that are slow to compile."""
+    return lax.optimization_barrier(parts)

@@ -23,14 +23,17 @@ class TrainingStalled(RuntimeError):
     """Raised by `check` when every recent step was skipped."""
 
 
-def _on_host(field: PyTree) -> np.ndarray:
-    array = unboxed(field)
+def _concrete(array: jax.Array) -> jax.Array:
     if is_traced(array):
         raise TypeError(
             "check and last_overflow read the state on the host, so call them outside jit. "
             "Inside it, use optax_mp.stats."
         )
-    return np.asarray(array)
+    return on_device(array)
+
+
+def _on_host(field: PyTree) -> np.ndarray:
+    return np.asarray(_concrete(unboxed(field)))
 
 
 def _records(state: PyTree) -> list[jax.Array]:
@@ -49,9 +52,9 @@ def _records(state: PyTree) -> list[jax.Array]:
 
 def _check_masters_were_masters(state: PyTree) -> None:
     """Orbax casts what it restores, so remainders come back as masters that are whole numbers."""
-    kept = [x for x in masters(state).values() if is_inexact(x)]
-    whole = kept and all((x == jnp.round(x)).all() for x in map(on_device, kept))
-    if whole and any(jnp.abs(on_device(x)).max() > 2**14 for x in kept):
+    kept = [_concrete(x) for x in masters(state).values() if is_inexact(x)]
+    whole = kept and all((x == jnp.round(x)).all() for x in kept)
+    if whole and any(jnp.abs(x).max() > 2**14 for x in kept):
         warnings.warn(
             "The masters are all whole numbers, like those of a master='remainder' checkpoint "
             "that was restored as 'full'. Restore it in its own mode, and use optax_mp.carry_over.",

@@ -1,0 +1,35 @@
+"""Compiles steps for an H100 and a TPU v6e. The figures are bytes and counts, not times."""
+
+import argparse
+
+from benchmarks.accelerators import compilers, counter, steps
+from benchmarks.accelerators.report import Report
+
+PARTS = {
+    "counter": counter.check,
+    "steps": steps.optimizer_steps,
+    "leaves": steps.many_leaves,
+    "train": steps.train_steps,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make accelerators ARGS=", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument(
+        "--platforms", nargs="+", choices=compilers.PLATFORMS, default=compilers.PLATFORMS
+    )
+    parser.add_argument("--check", action="store_true", help="only the figures that have a bound")
+    args = parser.parse_args()
+    reports = [Report(platform, args.check) for platform in args.platforms]
+    for part in args.parts:
+        for report in reports:
+            PARTS[part](report)
+    failures = [failure for report in reports for failure in report.failures]
+    print("", *failures, sep="\n")
+    print(f"bounds: {sum(report.passed for report in reports)} passed, {len(failures)} failed")
+    raise SystemExit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

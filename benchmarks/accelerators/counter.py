@@ -1,0 +1,32 @@
+"""Checks the traffic counter on programs whose traffic is known on paper."""
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.accelerators import compilers
+from benchmarks.accelerators.report import Report
+
+
+def _add(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
+    return (x + y,)
+
+
+def _loop(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
+    return (jax.lax.fori_loop(0, 7, lambda _, x: jnp.sin(x), x),)
+
+
+def _branch(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
+    return (jax.lax.cond(y.sum() > 0, lambda: x + y, lambda: -x),)
+
+
+# Bytes an element, for a float32 `x` and a bfloat16 `y`.
+_ON_PAPER = {_add: 4 + 2 + 4, _loop: 7 * (4 + 4), _branch: 2 + (4 + 2 + 4)}
+
+
+def check(report: Report) -> None:
+    x, y = (jax.ShapeDtypeStruct((8192, 16384), dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    for function, expected in _ON_PAPER.items():
+        compiled = compilers.compile_step(function, compilers.mesh(report.platform), x, y, carry=1)
+        moved = compiled.program.cost().traffic / x.size
+        claim = f"the counter gives {moved:.2f} for {function.__name__}, not {expected}"
+        report.holds(claim, abs(moved - expected) < 0.05)
