@@ -89,3 +89,24 @@ STEPS = {
     ),
     "stochastic, int8 moments": ours(12.25, omp.adamw(RATE, moments="int8"), master="stochastic"),
 }
+
+
+# What our Newton-Schulz takes on each platform, for a peer to take too.
+_PRODUCTS = {"cpu": "highest", "gpu": "F16_F16_F32", "tpu": "BF16_BF16_F32"}
+OPTAX_MUON = "optax.contrib.muon"
+
+
+def muons(platform: str) -> dict[str, Contender]:
+    """Muon alone on float32 weights, with five steps. Without Nesterov, the formulas agree."""
+
+    def alone(tx: optax.GradientTransformation, precision: str | None) -> Contender:
+        def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+            with jax.default_matmul_precision(precision):
+                return harness.applying(tx)(params, state, grads)
+
+        return Contender(tx.init, step, lambda _: jnp.ones(()), dtype=jnp.float32)
+
+    return {
+        OPTAX_MUON: alone(optax.contrib.muon(0.02, nesterov=False), _PRODUCTS[platform]),
+        "muon": alone(omp.muon(0.02, nesterov=False), None),
+    }

@@ -27,12 +27,27 @@ class Scale(NamedTuple):
     tree: workloads.Shapes
     model: transformer.Size
     batch: tuple[int, int]
+    matrices: workloads.Shapes
     rounds: int
     steps: int  # in each round
 
 
-FULL = Scale(workloads.gpt(blocks=6, width=2048), transformer.BILLION, (4, 1025), 7, 10)
-SMALL = Scale(workloads.many(2), transformer.Size(64, 16, 32, 2, 8), (1, 9), 1, 1)
+FULL = Scale(
+    workloads.gpt(blocks=6, width=2048),
+    transformer.BILLION,
+    (4, 1025),
+    workloads.hidden_matrices(16, 2048),
+    7,
+    10,
+)
+SMALL = Scale(
+    workloads.many(2),
+    transformer.Size(64, 16, 32, 2, 8),
+    (1, 9),
+    workloads.hidden_matrices(1, 8),
+    1,
+    1,
+)
 TRAIN_STEPS = (BY_HAND, "full", "remainder", "stochastic", "stochastic, bfloat16 moments")
 
 
@@ -133,6 +148,11 @@ def time_optimizer_steps(scale: Scale, names: list[str]) -> None:
         harness.table_row("PyTorch, fused AdamW", f"{torch * 1e3:.2f}", ratio, "1.00", "")
 
 
+def _compare(name: str, own: Timed, peer: Timed) -> None:
+    ratio = peer.seconds / own.seconds
+    harness.table_row(name, f"{own.seconds * 1e3:.1f}", f"{ratio:.2f}", f"{own.peak / 1e9:.1f}")
+
+
 def time_train_steps(scale: Scale, names: list[str]) -> None:
     shapes, loss = transformer.shapes(scale.model), transformer.loss_function(scale.model)
     tokens = jnp.asarray(
@@ -144,11 +164,22 @@ def time_train_steps(scale: Scale, names: list[str]) -> None:
     results = {}
     for name in dict.fromkeys([BY_HAND, *(name for name in names if name in TRAIN_STEPS)]):
         train_step = STEPS[name].train_step(loss)
-        results[name] = own = timed(
+        results[name] = timed(
             train_step, start(STEPS[name], shapes), tokens, scale._replace(steps=2)
         )
-        ratio = results[BY_HAND].seconds / own.seconds
-        harness.table_row(name, f"{own.seconds * 1e3:.1f}", f"{ratio:.2f}", f"{own.peak / 1e9:.1f}")
+        _compare(name, results[name], results[BY_HAND])
+
+
+def time_muon(scale: Scale, names: list[str]) -> None:
+    count = workloads.size(scale.matrices)
+    print(f"\nMuon's step, on {count / 1e6:.0f}M parameters in {len(scale.matrices)} matrices.\n")
+    harness.table_head("step", "ms", "times optax", "memory, GB")
+    grads, results = random_tree(scale.matrices, 1.0, jnp.float32, 1), {}
+    for name, muon in contenders.muons(jax.default_backend()).items():
+        results[name] = timed(
+            muon.step, start(muon, scale.matrices), grads, scale._replace(steps=2)
+        )
+        _compare(name, results[name], results[contenders.OPTAX_MUON])
 
 
 def check_peers_agree() -> None:
@@ -165,7 +196,7 @@ def check_peers_agree() -> None:
 
 
 def main() -> None:
-    parts = {"steps": time_optimizer_steps, "train": time_train_steps}
+    parts = {"steps": time_optimizer_steps, "train": time_train_steps, "muon": time_muon}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--parts", nargs="+", choices=["exactness", *parts], default=["exactness", *parts]

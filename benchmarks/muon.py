@@ -4,6 +4,7 @@ import argparse
 import timeit
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -48,6 +49,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     harness.describe_machine()
+    # Or a GPU or a TPU would round the inputs of optax's float32 products, and not ours.
+    jax.config.update("jax_default_matmul_precision", "highest")
     params = workloads.normal(workloads.gpt2_block(), 0.02, jnp.float32, 0)
     grads = workloads.normal(workloads.gpt2_block(), 1.0, jnp.float32, 1)
     # Without Nesterov's blend, which optax bias-corrects, all follow the same formula.

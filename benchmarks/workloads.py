@@ -33,6 +33,12 @@ def gpt2_block() -> Shapes:
     return {"qkv": (768, 2304), "out": (768, 768), "up": (768, 3072), "down": (3072, 768)}
 
 
+def hidden_matrices(layers: int, width: int) -> Shapes:
+    """The matrices of GPT-2's blocks, at another width."""
+    block = {name: tuple(n * width // 768 for n in shape) for name, shape in gpt2_block().items()}
+    return {f"{layer}_{name}": shape for layer in range(layers) for name, shape in block.items()}
+
+
 def normal(shapes: Shapes, deviation: float, dtype: Any, seed: int) -> dict[str, jax.Array]:
     rng = np.random.default_rng(seed)
     return {

@@ -58,6 +58,17 @@ def replicated(x: jax.Array) -> jax.Array:
     return x if sharding is None else jax.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
+def replicated_along(x: jax.Array, axis: int) -> Any:
+    """The type of `x`, but whole along `axis` on an Explicit mesh, for `like=`."""
+    sharding = explicit(x)
+    if sharding is None:
+        return x
+    spec = [None if index == axis else names for index, names in enumerate(sharding.spec)]
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=sharding.update(spec=PartitionSpec(*spec))
+    )
+
+
 def placed_like(x: jax.Array, like: Any) -> jax.Array:
     """`x` with the Explicit sharding of `like`. On Auto axes the compiler decides."""
     sharding = explicit(like)

@@ -1,110 +1,128 @@
-"""Orthogonalizing many leaves: as stacks of like matrices, shared out among the devices."""
+"""Orthogonalizing many leaves: as stacks of like matrices, a few at a time on each device."""
 
 import collections
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_mp._core.platforms import by_platform
 from optax_mp._core.sharding import on_auto_axes
 from optax_mp._core.trees import is_inexact, widen
-from optax_mp._numerics.iteration import Coefficients, Iteration, orthogonalize_wide
+from optax_mp._numerics.folds import Fold
+from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
+from optax_mp._numerics.products import Products
+
+# An accelerator works on this share of all elements at once, or on this many if that is more.
+_SHARE_AT_ONCE = 1 / 24
+_LEAST_AT_ONCE = 2**22
 
 
-class Fold(NamedTuple):
-    """Which axes of a leaf are a matrix's input and output. The others are a batch."""
+def _in_turns(fn: Callable[[jax.Array], jax.Array], stack: jax.Array, at_once: int) -> jax.Array:
+    """`fn` of each matrix, on at most `at_once` at a time. Unlike `lax.map`, it works in place."""
+    if at_once >= len(stack):
+        return jax.vmap(fn)(stack)
+    size = next(size for size in range(at_once, 0, -1) if len(stack) % size == 0)
 
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    def turn(index: jax.Array, stack: jax.Array) -> jax.Array:
+        part = lax.dynamic_slice_in_dim(stack, index * size, size)
+        done = fn(part[0])[None] if size == 1 else jax.vmap(fn)(part)
+        return lax.dynamic_update_slice_in_dim(stack, done, index * size, 0)
 
-    @classmethod
-    def last_two(cls, rank: int) -> "Fold":
-        return cls((rank - 2,), (rank - 1,))
-
-    def batch(self, rank: int) -> tuple[int, ...]:
-        return tuple(axis for axis in range(rank) if axis not in self.inputs + self.outputs)
-
-    def sizes(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The number of matrices, of their inputs and of their outputs."""
-        groups = self.batch(len(shape)), self.inputs, self.outputs
-        return tuple(math.prod(shape[axis] for axis in axes) for axes in groups)
-
-    def _wide_order(self, shape: Sequence[int]) -> tuple[int, ...]:
-        _, inputs, outputs = self.sizes(shape)
-        matrix = self.inputs + self.outputs if inputs <= outputs else self.outputs + self.inputs
-        return self.batch(len(shape)) + matrix
-
-    def to_wide(self, x: jax.Array) -> jax.Array:
-        count, *sides = self.sizes(x.shape)
-        return x.transpose(self._wide_order(x.shape)).reshape(count, *sorted(sides))
-
-    def from_wide(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
-        order = self._wide_order(shape)
-        return stack.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+    return lax.fori_loop(0, len(stack) // size, turn, stack)
 
 
-def _shared_out(stack: jax.Array, iteration: Iteration) -> jax.Array:
-    """Gives each device whole matrices, by one all-to-all each way.
+def _dealt_out(
+    fn: Callable[[jax.Array, Iteration], jax.Array], stack: jax.Array, iteration: Iteration
+) -> jax.Array:
+    """`fn` of the stack. Each device gets whole matrices, by one all-to-all each way.
 
     Left to the compiler, a sharded matrix is gathered in every step, on every device.
     """
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(stack).sharding.mesh if mesh.empty else mesh
-    axes, (count, rows, _) = mesh.auto_axes, stack.shape
+    axes = mesh.auto_axes
+    count, rows, _ = stack.shape
     devices = math.prod(mesh.shape[axis] for axis in axes)
     if devices == 1:
-        return orthogonalize_wide(stack, iteration)
+        return fn(stack, iteration)
+    more_rows = [(0, 0), (0, -rows % devices), (0, 0)]
 
-    def local(part: jax.Array, table: jax.Array) -> jax.Array:
+    def local(part: jax.Array, iteration: Iteration) -> jax.Array:
         part = jnp.pad(part, [(0, -count % devices), (0, 0), (0, 0)])
         whole = lax.all_to_all(part, axes, split_axis=0, concat_axis=1, tiled=True)
-        whole = orthogonalize_wide(whole[:, :rows], iteration._replace(table=table))
-        whole = jnp.pad(whole, [(0, 0), (0, -rows % devices), (0, 0)])
+        whole = jnp.pad(fn(whole[:, :rows], iteration), more_rows)
         return lax.all_to_all(whole, axes, split_axis=1, concat_axis=0, tiled=True)[:count]
 
     by_row = PartitionSpec(None, axes)
     spread = jax.shard_map(
         local, mesh=mesh, in_specs=(by_row, PartitionSpec()), out_specs=by_row, axis_names=set(axes)
     )
-    return spread(jnp.pad(stack, [(0, 0), (0, -rows % devices), (0, 0)]), iteration.table)[:, :rows]
+    return spread(jnp.pad(stack, more_rows), iteration)[:, :rows]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3))
-def _orthogonalize_all(
-    leaves: list[jax.Array], folds: tuple[Fold, ...], table: jax.Array, dtype: Any
+def _orthogonalize_alike(
+    stacks: list[jax.Array], iteration: Iteration, platform: str, elements_at_once: float
 ) -> list[jax.Array]:
-    def run(leaves: list[jax.Array], table: jax.Array) -> list[jax.Array]:
-        stacks = [fold.to_wide(widen(x)) for x, fold in zip(leaves, folds)]
-        alike = collections.defaultdict(list)
-        for index, stack in enumerate(stacks):
-            alike[stack.shape[1:], stack.dtype].append(index)
-        for members in alike.values():
-            done = _shared_out(
-                jnp.concatenate([stacks[i] for i in members]), Iteration(table, dtype)
-            )
-            for index, part in zip(members, lax.split(done, [len(stacks[i]) for i in members])):
-                stacks[index] = part
-        return [fold.from_wide(stack, x.shape) for stack, x, fold in zip(stacks, leaves, folds)]
+    """Stacks of wide matrices of one shape and dtype, as one, so that it compiles once."""
+    dtype, (_, rows, columns) = stacks[0].dtype, stacks[0].shape
+    products = Products.of(platform, dtype, iteration.dtype)
+    # Beside 16-bit products the stack waits in bfloat16, which has float32's range.
+    waiting = jnp.bfloat16 if products.is_narrow and dtype == jnp.float32 else dtype
 
-    return on_auto_axes(run, leaves, table, like=leaves)
+    def orthogonalize(stack: jax.Array, iteration: Iteration) -> jax.Array:
+        if platform == "cpu":  # one large matrix at a time stays in the cache
+            at_once = 1 if products.cuts(rows) else len(stack)
+        else:
+            at_once = max(int(elements_at_once / (rows * columns)), 1)
+        return _in_turns(
+            lambda x: iterate(x.astype(dtype), iteration, products).astype(waiting), stack, at_once
+        )
+
+    done = _dealt_out(
+        orthogonalize, jnp.concatenate([x.astype(waiting) for x in stacks]), iteration
+    )
+    return [part.astype(dtype) for part in lax.split(done, [len(x) for x in stacks])]
+
+
+def _orthogonalize_leaves(
+    leaves: list[jax.Array], iteration: Iteration, folds: Sequence[Fold], platform: str
+) -> list[jax.Array]:
+    stacks = [fold.to_wide(x) for x, fold in zip(leaves, folds)]
+    at_once = max(_SHARE_AT_ONCE * sum(x.size for x in leaves), _LEAST_AT_ONCE)
+    alike = collections.defaultdict(list)
+    for index, stack in enumerate(stacks):
+        alike[stack.shape[1:], stack.dtype].append(index)
+    for members in alike.values():
+        done = _orthogonalize_alike([stacks[i] for i in members], iteration, platform, at_once)
+        for index, stack in zip(members, done):
+            stacks[index] = stack
+    return [fold.from_wide(stack, x.shape) for stack, x, fold in zip(stacks, leaves, folds)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _orthogonalize_all(
+    leaves: list[jax.Array], folds: tuple[Fold, ...], iteration: Iteration
+) -> list[jax.Array]:
+    def form(platform: str) -> Callable:
+        return functools.partial(_orthogonalize_leaves, folds=folds, platform=platform)
+
+    run = functools.partial(by_platform, cpu=form("cpu"), accelerator=form("gpu"), tpu=form("tpu"))
+    return on_auto_axes(run, list(map(widen, leaves)), iteration, like=leaves)
 
 
 def orthogonalize_all(
-    leaves: dict[str, jax.Array], folds: dict[str, Fold], iteration: Iteration
-) -> dict[str, jax.Array]:
-    """The leaves that `folds` names, orthogonalized. Each shape is compiled once."""
+    leaves: Sequence[jax.Array], folds: Sequence[Fold], iteration: Iteration
+) -> list[jax.Array]:
+    """Each leaf, orthogonalized as its fold reads it."""
     # JAX caches its conversion of a NumPy array, and would reuse it after 64-bit mode changes.
-    table = iteration.table.copy()
-    results = _orthogonalize_all(
-        [leaves[path] for path in folds], tuple(folds.values()), table, iteration.dtype
-    )
-    return dict(zip(folds, results))
+    iteration = dataclasses.replace(iteration, table=iteration.table.copy())
+    return _orthogonalize_all(list(leaves), tuple(folds), iteration) if leaves else []
 
 
 def newton_schulz(
@@ -123,15 +141,16 @@ def newton_schulz(
         steps: The number of steps. None is 5, or the length of a table with several rows.
         coefficients: "keller" (Jordan et al., 2024), "polar_express" (Amsel et al., 2025), or a
             row `(a, b, c)` for each step. The last row serves any further steps.
-        dtype: The dtype of the matrix products' inputs. None is float32 on a CPU, and bfloat16
-            elsewhere. float64 and complex matrices keep their own.
+        dtype: The dtype of the matrix products' inputs. None is float32 on a CPU, float16 on a
+            GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
 
     Example:
         >>> x = jnp.diag(jnp.array([3e-20, -1e-21]))
         >>> print(omp.newton_schulz(x, coefficients="polar_express", steps=8).round(3).diagonal())
         [ 1. -1.]
     """
-    iteration, x = Iteration.checked(steps, coefficients, dtype), jnp.asarray(x)
+    iteration = Iteration.checked(steps, coefficients, dtype)
+    x = jnp.asarray(x)
     if x.ndim < 2 or not is_inexact(x):
         raise ValueError(
             f"newton_schulz needs a floating array of rank 2 or more, but got {x.dtype} of shape "
@@ -139,4 +158,4 @@ def newton_schulz(
         )
     if not x.size:
         return widen(x)
-    return orthogonalize_all({"x": x}, {"x": Fold.last_two(x.ndim)}, iteration)["x"]
+    return orthogonalize_all([x], [Fold.last_two(x.ndim)], iteration)[0]

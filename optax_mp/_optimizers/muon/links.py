@@ -26,9 +26,11 @@ from optax_mp._core.trees import (
 )
 from optax_mp._formats.moments import MomentFormat, chosen
 from optax_mp._formats.momentum_store import Momenta
+from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration
-from optax_mp._numerics.newton_schulz import Fold, orthogonalize_all
+from optax_mp._numerics.newton_schulz import orthogonalize_all
 from optax_mp._numerics.norms import safe_sqrt
+from optax_mp._optimizers.muon.pieces import Pieces
 
 SHAPE_FACTORS: dict[str, Callable[[int, int], float]] = {
     "spectral": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
@@ -50,12 +52,13 @@ class MuonState(NamedTuple):
         return Momenta(self.momenta, self.momentum_scales).holdings() + units
 
 
-def _last_two(leaves: Leaves) -> dict[str, Fold]:
-    return {path: Fold.last_two(x.ndim) for path, x in leaves.items() if x.ndim >= 2}
+def _last_two(leaves: Leaves) -> dict[str, Pieces]:
+    return {path: Pieces(Fold.last_two(x.ndim)) for path, x in leaves.items() if x.ndim >= 2}
 
 
-def _unit_shape(shape: tuple[int, ...], fold: Fold) -> tuple[int, ...]:
-    return tuple(1 if axis in fold.inputs else size for axis, size in enumerate(shape))
+def _unit_zeros(x: jax.Array, fold: Fold) -> jax.Array:
+    shape = tuple(1 if axis in fold.inputs else size for axis, size in enumerate(x.shape))
+    return zeros_beside(x, shape, real_dtype(x.dtype))
 
 
 def _heavy_ball(
@@ -92,59 +95,75 @@ class MuonRule(NamedTuple):
 
     @classmethod
     def checked(
-        cls, momentum: Number, nesterov: bool, scale: str, normuon: bool, moments: str, *steps: Any
+        cls,
+        momentum: Number,
+        nesterov: bool,
+        scale: str,
+        normuon: bool,
+        moments: str,
+        iteration: Iteration,
     ) -> "MuonRule":
-        return cls(
-            checks.decay_rate("momentum", momentum),
-            nesterov,
-            checks.choice("scale", scale, SHAPE_FACTORS),
-            normuon,
-            chosen(moments),
-            Iteration.checked(*steps),
-        )
+        momentum = checks.decay_rate("momentum", momentum)
+        scale = checks.choice("scale", scale, SHAPE_FACTORS)
+        return cls(momentum, nesterov, scale, bool(normuon), chosen(moments), iteration)
 
     def link(
-        self, folds_of: Callable[[Leaves], dict[str, Fold]]
+        self, pieces_of: Callable[[Leaves], dict[str, Pieces]]
     ) -> optax.GradientTransformationExtraArgs:
         def init(params: PyTree) -> MuonState:
             leaves = trainable(params)
-            units = {
-                path: zeros_beside(x, _unit_shape(x.shape, fold), real_dtype(x.dtype))
-                for path, fold in (folds_of(leaves) if self.normuon else {}).items()
-                for x in [leaves[path]]
-            }
-            return self._state(jnp.zeros((), jnp.int32), Momenta.zeros(params, self.moments), units)
+            units = None
+            if self.normuon:
+                matrices = pieces_of(leaves).items()
+                units = as_field({p: _unit_zeros(leaves[p], x.fold) for p, x in matrices})
+            return MuonState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, self.moments), units)
 
         def update(
             grads: PyTree, state: MuonState, params: PyTree = None, **extra: Any
         ) -> tuple[PyTree, MuonState]:
-            leaves = wide_leaves(grads)
-            updates, state = self._step(leaves, state, folds_of(leaves))
-            return as_updates(grads, updates, params), state
+            checks.state_type("scale_by_muon", state, MuonState)
+            if (state.unit_moments is not None) != self.normuon:
+                raise ValueError(
+                    f"The state was made with other moments or normuon. {checks.OTHER_TREE}"
+                )
+            leaves = trainable(grads)
+            rule = _nesterov if self.nesterov else _heavy_ball
+            directions, momenta = Momenta(state.momenta, state.momentum_scales).step(
+                "Muon", self.moments, rule, self.momentum, leaves, state.muon_count
+            )
+            steps, units = self._steps(
+                directions, pieces_of(leaves), field_entries(state.unit_moments)
+            )
+            count = optax.safe_increment(state.muon_count)
+            state = MuonState(count, *momenta, as_field(units) if self.normuon else None)
+            return as_updates(grads, directions | steps, params), state
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def _state(self, count: jax.Array, momenta: Momenta, units: dict) -> MuonState:
-        return MuonState(count, *momenta, as_field(units) if self.normuon else None)
-
-    def _step(
-        self, grads: Leaves, state: MuonState, folds: dict[str, Fold]
-    ) -> tuple[Leaves, MuonState]:
-        checks.state_type("scale_by_muon", state, MuonState)
-        if (state.unit_moments is not None) != bool(self.normuon):
-            raise ValueError(
-                f"The state was made with other moments or normuon. {checks.OTHER_TREE}"
-            )
-        rule = _nesterov if self.nesterov else _heavy_ball
-        updates, momenta = Momenta(state.momenta, state.momentum_scales).step(
-            "Muon", self.moments, rule, self.momentum, grads, state.muon_count
-        )
-        units = field_entries(state.unit_moments)
-        for path, x in orthogonalize_all(updates, folds, self.iteration).items():
+    def _steps(
+        self, directions: Leaves, matrices: dict[str, Pieces], units: Leaves
+    ) -> tuple[Leaves, Leaves]:
+        """Each matrix orthogonalized and scaled, and NorMuon's new moments."""
+        steps = {}
+        for path, parts in _orthogonalized(directions, matrices, self.iteration).items():
+            pieces = matrices[path]
             if self.normuon:
-                x, units[path] = _equalize_units(x, units[path], folds[path])
-            updates[path] = x * SHAPE_FACTORS[self.scale](*folds[path].sizes(x.shape)[1:])
-        return updates, self._state(optax.safe_increment(state.muon_count), momenta, units)
+                pairs = zip(parts, pieces.cut(units[path]))
+                parts, moments = zip(*(_equalize_units(*pair, pieces.fold) for pair in pairs))
+                units[path] = pieces.join(moments, units[path])
+            factors = [SHAPE_FACTORS[self.scale](*pieces.fold.sizes(x.shape)[1:]) for x in parts]
+            steps[path] = pieces.join(list(map(multiply, parts, factors)), directions[path])
+        return steps, units
+
+
+def _orthogonalized(
+    leaves: Leaves, matrices: dict[str, Pieces], iteration: Iteration
+) -> dict[str, Any]:
+    """The orthogonalized pieces of each leaf that `matrices` names."""
+    parts = {path: pieces.cut(leaves[path]) for path, pieces in matrices.items()}
+    folds = [matrices[path].fold for path in parts for _ in parts[path]]
+    done = iter(orthogonalize_all([x for each in parts.values() for x in each], folds, iteration))
+    return {path: [next(done) for _ in each] for path, each in parts.items()}
 
 
 def orthogonalize(
@@ -166,7 +185,8 @@ def orthogonalize(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         leaves = wide_leaves(grads)
-        leaves |= orthogonalize_all(leaves, _last_two(leaves), iteration)
+        for path, (whole,) in _orthogonalized(leaves, _last_two(leaves), iteration).items():
+            leaves[path] = whole
         return as_updates(grads, leaves, params), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
@@ -196,12 +216,13 @@ def scale_by_muon(
             `0.2 * sqrt(max(in, out))`, which suits AdamW's learning rates.
         normuon: Evens out the output units by a second moment with decay 0.95, and keeps each
             matrix's RMS (NorMuon, Li et al., 2025).
-        moments: "float32" or "int8", for `buf`.
+        moments: "float32", "bfloat16" or "int8", for `buf`.
 
     Example:
         >>> tx, grads = omp.scale_by_muon(coefficients="polar_express", steps=8), jnp.ones((1, 4))
         >>> print(tx.update(grads, tx.init(grads))[0].round(3))
         [[1. 1. 1. 1.]]
     """
-    rule = MuonRule.checked(momentum, nesterov, scale, normuon, moments, steps, coefficients, dtype)
+    iteration = Iteration.checked(steps, coefficients, dtype)
+    rule = MuonRule.checked(momentum, nesterov, scale, normuon, moments, iteration)
     return rule.link(_last_two)

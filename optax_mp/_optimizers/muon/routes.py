@@ -1,7 +1,8 @@
 """Which leaves go to Muon, and as what matrix."""
 
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,15 @@ from optax.contrib import MuonDimensionNumbers
 from optax_mp._core import checks
 from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree, trainable
-from optax_mp._numerics.newton_schulz import Fold
+from optax_mp._numerics.folds import Fold
+from optax_mp._optimizers.muon import defaults
+from optax_mp._optimizers.muon.doubts import Doubt, Leaf, doubt
+from optax_mp._optimizers.muon.pieces import Pieces
 
 RouteSpec = Mapping[str, str | MuonDimensionNumbers] | None
-
-_NOT_HIDDEN = re.compile(r".*embed.*|(.*_)?emb|wte|wpe|lm_head|head|classifier|logits(_dense)?")
-_PROJECTIONS = ("query", "key", "value")
+StackedSpec = Mapping[str, int] | None
+SplitSpec = Mapping[str, int | Sequence[int]] | None
+_DOUBTS_SHOWN = 8
 
 
 class Route(NamedTuple):
@@ -24,12 +28,18 @@ class Route(NamedTuple):
     shape: tuple[int, ...]
     fold: Fold | None
     reason: str
+    lengths: tuple[int, ...] = ()  # as in `Pieces`
+    doubt: Doubt | None = None
 
     def __str__(self) -> str:
         if self.fold is None:
             return "adamw"
-        count, *matrix = self.fold.sizes(self.shape)
-        return f"muon {shape_text(matrix)}" + (f", {count} of them" if count > 1 else "")
+        count, inputs, outputs = self.fold.sizes(self.shape)
+        widths = [outputs * part // sum(self.lengths) for part in self.lengths] or [outputs]
+        if len(set(widths)) == 1:
+            count, widths = count * len(widths), widths[:1]
+        matrices = " + ".join(shape_text((inputs, width)) for width in widths)
+        return f"muon {matrices}" + (f", {count} of them" if count > 1 else "")
 
 
 class Routes(PathReport[Route]):
@@ -39,108 +49,233 @@ class Routes(PathReport[Route]):
     def folds(self) -> dict[str, Fold]:
         return {path: route.fold for path, route in self.items() if route.fold is not None}
 
+    @property
+    def doubts(self) -> dict[str, Doubt]:
+        """The leaves that go to Muon by default, but may be no hidden matrix."""
+        return {path: route.doubt for path, route in self.items() if route.doubt is not None}
+
     def _table(self) -> Table:
-        rows = [(path, shape_text(r.shape), str(r), r.reason) for path, r in self.items()]
+        rows = [
+            (
+                path,
+                shape_text(r.shape),
+                str(r),
+                f"doubtful: {r.doubt.sign}" if r.doubt else r.reason,
+            )
+            for path, r in self.items()
+        ]
         summary = f"{len(self.folds):,} leaves to Muon, {len(self) - len(self.folds):,} to AdamW"
+        if self.doubts:
+            summary += f"; {len(self.doubts):,} doubtful"
         return Table("Routes", ("leaf", "shape", "route (in×out)", "because"), rows, summary)
 
 
-def _attention_fold(path: str, shapes: Mapping[str, tuple[int, ...]]) -> Fold | None:
-    """Flax's attention kernels: `(in, heads, size)`, and `(heads, size, out)` for `out`."""
-    match = re.fullmatch(r"(.*/|)(query|key|value|out)/kernel", path)
-    if match is None or len(shapes[path]) != 3:
-        return None
-    parent, module = match.groups()
-    query, out = shapes.get(f"{parent}query/kernel"), shapes.get(f"{parent}out/kernel")
-    if query and out and (len(out) != 3 or query[1] != out[0]):
-        return None  # the heads differ: these are scanned dense layers
-    if module in _PROJECTIONS:
-        return Fold((0,), (1, 2))
-    return Fold((0, 1), (2,)) if query or re.search("att|mha", parent.lower()) else None
+def pieces_of(routes: Routes) -> dict[str, Pieces]:
+    return {path: Pieces(fold, routes[path].lengths) for path, fold in routes.folds.items()}
 
 
-def _known_fold(path: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Fold | None, str]:
-    *modules, leaf = [name for name in path.lower().split("/") if not name.isdigit()] or [""]
-    rank = len(shapes[path])
-    if rank == 2:
-        return Fold.last_two(2), "matrix"
-    if leaf == "kernel" and modules and modules[-1].startswith("conv"):
-        return Fold(tuple(range(rank - 1)), (rank - 1,)), "convolution"
-    return _attention_fold(path, shapes), "attention"
+def _only(path: str) -> str:
+    return repr(f"^{re.escape(path)}$")
 
 
-def _default(path: str, shapes: Mapping[str, tuple[int, ...]]) -> Route:
-    shape, names = shapes[path], path.lower().split("/")
-    if len(shape) < 2:
-        return Route(shape, None, "vector or scalar")
-    if names[-1] in ("bias", "scale"):
-        return Route(shape, None, names[-1])
-    if any(map(_NOT_HIDDEN.fullmatch, names)):
-        return Route(shape, None, "embedding or head")
-    fold, reason = _known_fold(path, shapes)
-    if fold is None:
-        pattern = f"^{re.escape(path)}$"
-        raise ValueError(
-            f"The leaf {path!r} has shape {shape}, which can be read as a matrix in several ways. "
-            f"If its leading axes are layers or experts, add route={{{pattern!r}: 'muon'}}. "
-            "Otherwise give it optax.contrib.MuonDimensionNumbers(input_axes, output_axes), or "
-            "'adamw'."
+def warn_of_doubts(routes: Routes) -> None:
+    lines = [
+        f"\n  {path} {routes[path].shape} looks like {x.sign}: "
+        + (
+            f"stacked={{{_only(path)}: 1}}"
+            if x.argument == "stacked"
+            else f"route={{{_only(path)}: 'adamw'}}"
         )
-    return Route(shape, fold, reason)
+        for path, x in routes.doubts.items()
+    ]
+    if len(lines) > _DOUBTS_SHOWN:
+        lines[_DOUBTS_SHOWN:] = [f"\n  and {len(lines) - _DOUBTS_SHOWN} more: see muon_routes."]
+    if lines:
+        warnings.warn(
+            "Muon gets leaves that may be no hidden matrices. Settle each with the argument shown, "
+            "or confirm it with 'muon' in route=." + "".join(lines),
+            stacklevel=2,
+        )
 
 
-def _chosen(path: str, shapes: Mapping[str, tuple[int, ...]], pattern: str, choice: Any) -> Route:
-    shape, reason = shapes[path], f"route {pattern!r}"
-    if choice == "adamw":
-        return Route(shape, None, reason)
-    rank = len(shape)
-    if rank >= 2 and choice == "muon":
-        return Route(shape, _known_fold(path, shapes)[0] or Fold.last_two(rank), reason)
-    if rank >= 2:
-        groups = [np.ravel(axes).tolist() for axes in choice]
-        axes = [axis % rank for group in groups for axis in group if -rank <= axis < rank]
-        if all(groups) and len(set(axes)) == sum(map(len, groups)):
-            return Route(shape, Fold(*(tuple(a % rank for a in group) for group in groups)), reason)
-    raise ValueError(
-        f"route sends {path!r} to {choice!r}, which does not make a matrix of its shape {shape}. "
-        f"Narrow the pattern {pattern!r}, or name distinct input and output axes that it has."
+def _is_count(x: Any, least: int = 1) -> bool:
+    return isinstance(x, int) and not isinstance(x, bool) and x >= least
+
+
+def _is_split(parts: Any) -> bool:
+    return _is_count(parts) or (
+        isinstance(parts, Sequence) and bool(parts) and all(map(_is_count, parts))
     )
 
 
-def checked_spec(route: RouteSpec) -> dict[str, Any]:
-    if route is not None and not isinstance(route, Mapping):
-        raise TypeError(f"route must be a mapping, such as {{'head': 'adamw'}}, but got {route!r}.")
-    for pattern, choice in (route or {}).items():
-        checks.matches("route", pattern, ())
-        if not isinstance(choice, MuonDimensionNumbers) and choice not in ("muon", "adamw"):
+def _is_route(choice: Any) -> bool:
+    return isinstance(choice, MuonDimensionNumbers) or choice in ("muon", "adamw")
+
+
+def _checked_patterns(
+    name: str, given: Any, accept: Callable[[Any], bool], wanted: str
+) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a mapping from a pattern to {wanted}, but got {given!r}.")
+    for pattern, value in (given or {}).items():
+        checks.matches(name, pattern, ())
+        if not accept(value):
+            raise ValueError(f"{name}[{pattern!r}] must be {wanted}, but got {value!r}.")
+    return dict(given or {})
+
+
+def _first_matches(name: str, spec: dict[str, Any], paths: Collection[str]) -> dict[str, str]:
+    """For each path that has one, the first pattern that matches it."""
+    return {
+        path: pattern for pattern in reversed(spec) for path in checks.matches(name, pattern, paths)
+    }
+
+
+def _named_axes(choice: MuonDimensionNumbers, rank: int) -> Fold | None:
+    groups = [np.ravel(axes).tolist() for axes in choice]
+    axes = [axis % rank for group in groups for axis in group if -rank <= axis < rank]
+    if not all(groups) or len(set(axes)) != sum(map(len, groups)):
+        return None
+    return Fold(*(tuple(axis % rank for axis in group) for group in groups))
+
+
+class Router(NamedTuple):
+    """The checked arguments of `muon_routes`."""
+
+    route: dict[str, Any]
+    stacked: dict[str, int]
+    out_first: bool
+    split: dict[str, Any]
+
+    @classmethod
+    def checked(
+        cls, route: RouteSpec, stacked: StackedSpec, kernel_order: str, split: SplitSpec
+    ) -> "Router":
+        return cls(
+            _checked_patterns(
+                "route",
+                route,
+                _is_route,
+                "'muon', 'adamw' or an optax.contrib.MuonDimensionNumbers",
+            ),
+            _checked_patterns(
+                "stacked", stacked, lambda n: _is_count(n, 0), "a number of leading axes"
+            ),
+            checks.choice("kernel_order", kernel_order, ("in_out", "out_in")) == "out_in",
+            _checked_patterns("split", split, _is_split, "a number of pieces, or their sizes"),
+        )
+
+    def routes(self, params: PyTree) -> Routes:
+        shapes = {path: x.shape for path, x in trainable(params).items()}
+        depths = self._depths(shapes)
+        rest = {path: shape[depths[path] :] for path, shape in shapes.items()}
+        routed = _first_matches("route", self.route, shapes)
+        leaves = {}
+        for path, shape in shapes.items():
+            if path in routed:
+                fold, kind = (
+                    self._chosen(path, shape, rest, routed[path]),
+                    f"route {routed[path]!r}",
+                )
+            else:
+                fold, kind = self._default(path, shape, rest)
+            leaves[path] = Leaf(shape, depths[path], fold, kind)
+        cuts = self._cuts(leaves)
+        doubts = {
+            p: doubt(p, leaves) for p, x in leaves.items() if x.fold and p not in routed | cuts
+        }
+        return Routes(
+            {
+                p: Route(x.shape, x.fold, x.kind, cuts.get(p, ()), doubts.get(p))
+                for p, x in leaves.items()
+            }
+        )
+
+    def _depths(self, shapes: defaults.Shapes) -> dict[str, int]:
+        depths = dict.fromkeys(shapes, 0)
+        for path, pattern in _first_matches("stacked", self.stacked, shapes).items():
+            depths[path] = self.stacked[pattern]
+            if depths[path] > len(shapes[path]):
+                raise ValueError(
+                    f"stacked gives {path!r} {depths[path]} leading axes, but its shape is "
+                    f"{shapes[path]}. Narrow the pattern {pattern!r}, or put an entry before it."
+                )
+        return depths
+
+    def _default(
+        self, path: str, shape: tuple[int, ...], rest: defaults.Shapes
+    ) -> tuple[Fold | None, str]:
+        if reason := defaults.why_adamw(path, rest[path]):
+            return None, reason
+        fold, kind = defaults.known_fold(path, rest, self.out_first)
+        if fold is None:
             raise ValueError(
-                f"route[{pattern!r}] must be 'muon', 'adamw' or an "
-                f"optax.contrib.MuonDimensionNumbers, but got {choice!r}."
+                f"The leaf {path!r} has shape {shape}, which can be read as a matrix in several "
+                "ways. If its first n axes are layers or experts, add stacked={pattern: n}; "
+                f"route={{{_only(path)}: 'muon'}} takes its last two axes. For kernels stored as "
+                "(out, in, window…), pass kernel_order='out_in'. Otherwise route it to "
+                "optax.contrib.MuonDimensionNumbers(input_axes, output_axes), or to 'adamw'."
             )
-    return dict(route or {})
+        return fold.behind(len(shape) - len(rest[path])), kind
+
+    def _chosen(
+        self, path: str, shape: tuple[int, ...], rest: defaults.Shapes, pattern: str
+    ) -> Fold | None:
+        choice, rank = self.route[pattern], len(rest[path])
+        if choice == "adamw":
+            return None
+        if choice == "muon" and rank >= 2:
+            fold = defaults.known_fold(path, rest, self.out_first)[0]
+            return (fold or defaults.last_two(rank, self.out_first)).behind(len(shape) - rank)
+        if choice != "muon" and shape and (fold := _named_axes(choice, len(shape))):
+            return fold
+        raise ValueError(
+            f"route sends {path!r} to {choice!r}, which does not make a matrix of its shape "
+            f"{shape}. Narrow the pattern {pattern!r}, or name distinct input and output axes that "
+            "it has. For layers or experts, stacked= alone sends vectors to AdamW."
+        )
+
+    def _cuts(self, leaves: dict[str, Leaf]) -> dict[str, Any]:
+        """A pattern may match a kernel's bias too, which AdamW takes whole."""
+        cuts = {}
+        folds = {path: x.fold for path, x in leaves.items() if x.fold is not None}
+        for path, pattern in _first_matches("split", self.split, folds).items():
+            cuts[path] = Pieces.checked(
+                path, leaves[path].shape, folds[path], self.split[pattern]
+            ).lengths
+        return cuts
 
 
-def muon_routes(params: PyTree, route: RouteSpec = None) -> Routes:
+def muon_routes(
+    params: PyTree,
+    route: RouteSpec = None,
+    *,
+    stacked: StackedSpec = None,
+    kernel_order: str = "in_out",
+    split: SplitSpec = None,
+) -> Routes:
     """Tells where `muon` sends each leaf, and as what matrix it reads it.
 
     AdamW gets vectors and scalars, leaves named `bias` or `scale`, and embeddings and heads under
     their usual names. Muon gets every other matrix, Flax's attention kernels, and the kernels of
-    modules named `conv...`. Any other leaf of rank 3 or more is refused.
+    modules named `conv...`. Any other leaf of rank 3 or more is refused. The table marks the leaves
+    that may be no hidden matrix, of which `muon` warns.
+
+    The keys of the three mappings are regular expressions, searched in the path. The first match
+    wins.
 
     Args:
         params: Arrays, or the result of `jax.eval_shape`.
-        route: Maps regular expressions, searched in the path, to "muon", "adamw" or an
-            `optax.contrib.MuonDimensionNumbers`. The first match wins. "muon" takes the leading
+        route: "muon", "adamw" or an `optax.contrib.MuonDimensionNumbers`. "muon" takes the leading
             axes of a leaf that the defaults don't know for a batch.
+        stacked: The number of leading axes that are layers or experts. The rules judge the rest.
+        kernel_order: "out_in" for `(out, in, window...)`, as Equinox and PyTorch store kernels.
+        split: The number of equal pieces, or their sizes, to cut a fused kernel's output axis
+            into. Each is orthogonalized and scaled as a matrix of its own.
 
     Example:
         >>> params = {"embed": jnp.ones((9, 4)), "experts": jnp.ones((2, 4, 8))}
-        >>> [str(r) for r in omp.muon_routes(params, {"experts": "muon"}).values()]
+        >>> [str(r) for r in omp.muon_routes(params, stacked={"experts": 1}).values()]
         ['adamw', 'muon 4×8, 2 of them']
     """
-    shapes, chosen = {path: x.shape for path, x in trainable(params).items()}, {}
-    for pattern, choice in checked_spec(route).items():
-        for path in checks.matches("route", pattern, shapes):
-            if path not in chosen:
-                chosen[path] = _chosen(path, shapes, pattern, choice)
-    return Routes({path: chosen.get(path) or _default(path, shapes) for path in shapes})
+    return Router.checked(route, stacked, kernel_order, split).routes(params)
