@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import exactness, harness, optax_peer, step, transformer, workloads
+from benchmarks import contenders, exactness, harness, optax_peer, step, transformer, workloads
 from benchmarks.contenders import BY_HAND, STEPS, Contender
 from benchmarks.step import RATE, SCALE
 

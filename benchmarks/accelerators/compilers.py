@@ -83,7 +83,9 @@ def compile_step(
     start = _processor_seconds()
     with jax.sharding.use_abstract_mesh(on.abstract_mesh):
         jitted = jax.jit(step, donate_argnums=range(carry), out_shardings=outputs)
-        compiled = jitted.lower(*arguments).compile()
+        # An Explicit mesh names its platform "gpu", which JAX can't resolve without one.
+        platform = "tpu" if on.devices.flat[0].platform == "tpu" else "cuda"
+        compiled = jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile()
     seconds = _processor_seconds() - start
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes

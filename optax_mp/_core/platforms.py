@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.sharding import agreeing, is_on_a_mesh
+from optax_mp._core.sharding import agreeing, is_on_a_mesh, placed_like
 from optax_mp._core.trees import is_traced
 
 T = TypeVar("T")
@@ -74,6 +74,16 @@ def fence(values: T, beside: jax.Array) -> T:
         return values
     first = lax.stop_gradient(beside.reshape(-1)[0])
     return by_platform(values, first, cpu=hidden, accelerator=lambda values, _: values)
+
+
+def following(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x`, which a TPU must compute from `other`, and so can write in the same pass."""
+
+    def chained(x: jax.Array, other: jax.Array) -> jax.Array:
+        other = placed_like(other.astype(x.dtype), x)
+        return jnp.where(jnp.isnan(x) & jnp.isnan(other), other, x)
+
+    return by_platform(x, other, cpu=lambda x, _: x, accelerator=lambda x, _: x, tpu=chained)
 
 
 def reduce_together(

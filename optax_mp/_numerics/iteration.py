@@ -86,21 +86,20 @@ def _checked_table(given: Any) -> Any:
 def _apply_steps(x: jax.Array, rows: jax.Array, products: Products) -> jax.Array:
     """Several steps on the small Gram matrix of a wide `x`, which is touched only twice.
 
-    A step multiplies `x` with `a I + higher`. The multiples of the identity stay out of the
-    products, whose inputs may have 16 bits. All the square matrices are polynomials in `x xᴴ`: they
-    are Hermitian, and commute.
+    All the square matrices are polynomials in `x xᴴ`: they are Hermitian, and commute.
     """
     gram = products.symmetric(x, x)
+    total = identity = jnp.eye(len(x), dtype=x.dtype)
     for index, (a, b, c) in enumerate(rows):
         higher = multiply(gram, b) + multiply(products.symmetric(gram, gram), c)
-        if index == 0:
-            linear, total = a, higher
-        else:
-            cross = multiply(total, a) + multiply(higher, linear)
-            linear, total = linear * a, cross + products.symmetric(total, higher)
-        for _ in range(2 if index + 1 < len(rows) else 0):
-            gram = multiply(gram, a) + products.symmetric(gram, higher)
-    return multiply(x, linear) + products.general(total, x)
+        if len(rows) == 1:
+            # Kept out of the product, `a x` is not rounded. The steps would amplify that noise.
+            return multiply(x, a) + products.general(higher, x)
+        step = multiply(identity, a) + higher
+        total = step if index == 0 else products.symmetric(total, step)
+        if index + 1 < len(rows):
+            gram = products.symmetric(products.symmetric(step, gram), step)
+    return products.general(total, x)
 
 
 def iterate(x: jax.Array, iteration: Iteration, products: Products) -> jax.Array:
@@ -113,8 +112,7 @@ def iterate(x: jax.Array, iteration: Iteration, products: Products) -> jax.Array
     if iteration.eps is not None:
         eps = jnp.asarray(iteration.eps, table.dtype)
         x = multiply(x, 1 / (1 + eps / jnp.maximum(norm.value, jnp.finfo(table.dtype).tiny)))
-    # bfloat16 is too coarse for the Gram form.
-    if x.shape[1] < _GRAM_ASPECT * x.shape[0] or jnp.finfo(products.dtype).nmant < 10:
+    if x.shape[1] < _GRAM_ASPECT * x.shape[0] or not products.suit_gram_form:
         return lax.scan(lambda x, row: (_apply_steps(x, row[None], products), None), x, table)[0]
     # Rounding gives the Gram matrix negative eigenvalues that grow with each step, so it is
     # formed anew after the second step, and after every third from there. Without that, five

@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
@@ -18,9 +19,11 @@ from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
 from optax_mp._numerics.products import Products
 
-# An accelerator works on this share of all elements at once, or on this many if that is more.
-_SHARE_AT_ONCE = 1 / 24
-_LEAST_AT_ONCE = 2**22
+# What an accelerator takes on at once, as shares of all elements, but at least `_LEAST_ELEMENTS`.
+# With shares, the temporaries are bounded and the program doesn't grow with the model's depth.
+_STACKED_SHARE = 1 / 4
+_WORKING_SHARE = 1 / 32
+_LEAST_ELEMENTS = 2**22
 
 
 def _in_turns(fn: Callable[[jax.Array], jax.Array], stack: jax.Array, at_once: int) -> jax.Array:
@@ -37,6 +40,16 @@ def _in_turns(fn: Callable[[jax.Array], jax.Array], stack: jax.Array, at_once: i
     return lax.fori_loop(0, len(stack) // size, turn, stack)
 
 
+def _mesh_of(x: jax.Array) -> jax.sharding.AbstractMesh:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(x).sharding.mesh if mesh.empty else mesh
+
+
+def _devices(x: jax.Array) -> int:
+    mesh = _mesh_of(x)
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
 def _dealt_out(
     fn: Callable[[jax.Array, Iteration], jax.Array], stack: jax.Array, iteration: Iteration
 ) -> jax.Array:
@@ -44,11 +57,9 @@ def _dealt_out(
 
     Left to the compiler, a sharded matrix is gathered in every step, on every device.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(stack).sharding.mesh if mesh.empty else mesh
+    mesh, devices = _mesh_of(stack), _devices(stack)
     axes = mesh.auto_axes
     count, rows, _ = stack.shape
-    devices = math.prod(mesh.shape[axis] for axis in axes)
     if devices == 1:
         return fn(stack, iteration)
     more_rows = [(0, 0), (0, -rows % devices), (0, 0)]
@@ -66,41 +77,47 @@ def _dealt_out(
     return spread(jnp.pad(stack, more_rows), iteration)[:, :rows]
 
 
-def _orthogonalize_alike(
-    stacks: list[jax.Array], iteration: Iteration, platform: str, elements_at_once: float
-) -> list[jax.Array]:
-    """Stacks of wide matrices of one shape and dtype, as one, so that it compiles once."""
-    dtype, (_, rows, columns) = stacks[0].dtype, stacks[0].shape
-    products = Products.of(platform, dtype, iteration.dtype)
-    # Beside 16-bit products the stack waits in bfloat16, which has float32's range.
-    waiting = jnp.bfloat16 if products.is_narrow and dtype == jnp.float32 else dtype
+def _orthogonalize_stack(
+    stack: jax.Array, iteration: Iteration, platform: str, all_elements: int
+) -> jax.Array:
+    count, rows, columns = stack.shape
+    products = Products.of(platform, stack.dtype, iteration.dtype)
+    if platform == "cpu":  # one large matrix at a time stays in the cache
+        at_once = 1 if products.cuts(rows) else count
+    else:
+        working = max(_WORKING_SHARE * all_elements / _devices(stack), _LEAST_ELEMENTS)
+        at_once = max(int(working / (rows * columns)), 1)
 
-    def orthogonalize(stack: jax.Array, iteration: Iteration) -> jax.Array:
-        if platform == "cpu":  # one large matrix at a time stays in the cache
-            at_once = 1 if products.cuts(rows) else len(stack)
-        else:
-            at_once = max(int(elements_at_once / (rows * columns)), 1)
-        return _in_turns(
-            lambda x: iterate(x.astype(dtype), iteration, products).astype(waiting), stack, at_once
-        )
+    def on_each_device(stack: jax.Array, iteration: Iteration) -> jax.Array:
+        return _in_turns(lambda x: iterate(x, iteration, products), stack, at_once)
 
-    done = _dealt_out(
-        orthogonalize, jnp.concatenate([x.astype(waiting) for x in stacks]), iteration
-    )
-    return [part.astype(dtype) for part in lax.split(done, [len(x) for x in stacks])]
+    return _dealt_out(on_each_device, stack, iteration)
+
+
+def _groups(stacks: list[jax.Array], most_elements: float) -> Iterator[list[int]]:
+    """The indices of the stacks to join: of one shape and dtype, and not too many."""
+    alike = collections.defaultdict(list)
+    for index, stack in enumerate(stacks):
+        alike[stack.shape[1:], stack.dtype].append(index)
+    for members in alike.values():
+        first = stacks[members[0]]
+        room = max(
+            most_elements, first.size // len(first) * _devices(first)
+        )  # so that no device idles
+        count = math.ceil(sum(stacks[index].size for index in members) / room)
+        yield from (group.tolist() for group in np.array_split(members, min(count, len(members))))
 
 
 def _orthogonalize_leaves(
     leaves: list[jax.Array], iteration: Iteration, folds: Sequence[Fold], platform: str
 ) -> list[jax.Array]:
     stacks = [fold.to_wide(x) for x, fold in zip(leaves, folds)]
-    at_once = max(_SHARE_AT_ONCE * sum(x.size for x in leaves), _LEAST_AT_ONCE)
-    alike = collections.defaultdict(list)
-    for index, stack in enumerate(stacks):
-        alike[stack.shape[1:], stack.dtype].append(index)
-    for members in alike.values():
-        done = _orthogonalize_alike([stacks[i] for i in members], iteration, platform, at_once)
-        for index, stack in zip(members, done):
+    all_elements = sum(x.size for x in leaves)
+    share = 1 if platform == "cpu" else _STACKED_SHARE
+    for group in list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS))):
+        joined = jnp.concatenate([stacks[index] for index in group])
+        done = _orthogonalize_stack(joined, iteration, platform, all_elements)
+        for index, stack in zip(group, lax.split(done, [len(stacks[index]) for index in group])):
             stacks[index] = stack
     return [fold.from_wide(stack, x.shape) for stack, x, fold in zip(stacks, leaves, folds)]
 

@@ -35,6 +35,11 @@ class Products(NamedTuple):
     def is_narrow(self) -> bool:
         return self.dtype.itemsize < 4
 
+    @property
+    def suit_gram_form(self) -> bool:
+        """Even float16 leaves a matrix of low rank ten times as far off as plain bfloat16 steps."""
+        return not self.is_narrow
+
     def cuts(self, size: int) -> bool:
         return self.panels > 1 and size >= self.least_cut
 

@@ -6,10 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import checks
+from optax_mp._core import channel, checks
 from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.platforms import following
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import PyTree, as_updates, by_path, mirror, multiply, replace, wide_leaves
+from optax_mp._core.trees import (
+    PyTree,
+    as_updates,
+    by_path,
+    mirror,
+    multiply,
+    replace,
+    select,
+    wide_leaves,
+)
 
 
 class EmaState(NamedTuple):
@@ -23,10 +33,15 @@ class EmaState(NamedTuple):
 
 
 @jax.jit
-def _follow(average: jax.Array, weight: jax.Array, update: jax.Array, share: Any) -> jax.Array:
+def _follow(
+    average: jax.Array, weight: jax.Array, update: jax.Array, share: Any, run: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The new average, and the update to pass on."""
     target = placed_like(weight, average) + placed_like(update.astype(weight.dtype), average)
     # As a difference, it leaves the average of a weight that doesn't move exact.
-    return jnp.where(jnp.isinf(target), target, average + multiply(target - average, share))
+    moved = jnp.where(jnp.isinf(target), target, average + multiply(target - average, share))
+    average = select(run, moved, average)
+    return average, update if run is None else following(update, average)
 
 
 def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
@@ -62,9 +77,12 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
         checks.gradients_fit(steps, weights)
         checks.same_leaves("the parameters", weights, "the average", averages, checks.OTHER_TREE)
         share = 1 - (decay(state.ema_count) if callable(decay) else decay)
+        run = channel.will_run(state.ema_count)
         for path, weight in weights.items():
             average = checks.not_narrowed(path, averages[path], weight.dtype)
-            averages[path] = _follow(average, weight, steps[path], share)
+            averages[path], steps[path] = _follow(average, weight, steps[path], share, run)
+        if run is not None:
+            channel.settle(averages)
         state = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
         return as_updates(updates, steps, params), state
 
