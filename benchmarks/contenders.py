@@ -55,6 +55,18 @@ def by_hand() -> Contender:
     return Contender(lambda params: peer.init(params, SCALE), peer.step, lambda s: s.scale, 30)
 
 
+def by_hand_as_updates() -> Contender:
+    """The same with optax's interface, in which the new weight is the old one plus an update."""
+    plain = by_hand()
+
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        new, state = plain.step(params, state, grads)
+        updates = optax.tree.sub(*(omp.cast(tree, jnp.float32) for tree in (new, params)))
+        return optax.apply_updates(params, updates), state
+
+    return plain._replace(step=step, limit=32)
+
+
 def on_float32_weights() -> Contender:
     """optax without masters. The model casts the weights, in a pass of its own."""
     peer = assembly("where")
@@ -71,8 +83,10 @@ def on_float32_weights() -> Contender:
 
 
 BY_HAND = "optax by hand"
+APPLIED = "optax by hand, through apply_updates"
 STEPS = {
     BY_HAND: by_hand(),
+    APPLIED: by_hand_as_updates(),
     "optax, float32 weights and their cast": on_float32_weights(),
     "full": ours(32),
     "full, float16": ours(32, dtype=jnp.float16),

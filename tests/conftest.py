@@ -1,6 +1,17 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from optax_mp._core.platforms import forms_of
+
+# Most of the suite's time is spent making machine code for tiny programs. These flags make it
+# plainly and several times as fast, from the same optimized HLO. FULL_CODEGEN=1 leaves them out.
+if not os.environ.get("FULL_CODEGEN") and "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 settings.register_profile(
     "quick",
@@ -17,3 +28,10 @@ def _release_compiled_programs():
     """Each program holds memory mappings, of which a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def each_form(request):
+    """Runs a test in the CPU's form of the step, and in the accelerators'."""
+    with forms_of(request.param):
+        yield request.param

@@ -59,6 +59,13 @@ VALUE_ERRORS = {
     "weight_decay": lambda: omp.muon(weight_decay=NAN),
     "moments": lambda: omp.adamw(0.1, moments="int4"),
     "alignment is in bytes": lambda: omp.scale_by_adam(alignment=6),
+    "mu_dtype=bfloat16 can't go with": lambda: omp.adamw(0.1, mu_dtype="bfloat16", moments="int8"),
+    "eps_root": lambda: omp.adamw(0.1, eps_root=-1.0),
+    "kernel_order": lambda: omp.muon(kernel_order="torch"),
+    r"stacked\['w'\] must be": lambda: omp.muon(stacked={"w": -1}),
+    r"split\['w'\] must be": lambda: omp.muon(split={"w": (2, 0)}),
+    "stacked gives 'w' 2": lambda: omp.muon_routes(W, stacked={"w": 2}),
+    "split can't cut": lambda: omp.muon_routes({"w": jnp.ones((4, 8))}, split={"w": 3}),
     "threshold": lambda: omp.clip_spikes(0),
     "master must be": lambda: omp.mixed_precision(SGD, master="none"),
     "accumulate must be": lambda: omp.mixed_precision(SGD, accumulate=0),
@@ -74,7 +81,9 @@ VALUE_ERRORS = {
         omp.static_loss_scale(2), loss_scale=DYNAMIC
     ).init(W),
     "already keeps masters": lambda: omp.mixed_precision(omp.fp32_master(SGD)).init(W),
-    "2 loss scalers": lambda: omp.scale_loss(1.0, optax.chain(DYNAMIC, DYNAMIC).init(W)),
+    "2 loss scalers.*two optimizers": lambda: omp.scale_loss(
+        1.0, optax.chain(DYNAMIC, DYNAMIC).init(W)
+    ),
     "'w' has 2 masters": lambda: omp.scale_loss(1.0, optax.chain(WRAPPED, WRAPPED).init(W)),
     "hyperparam_dtype": lambda: injected(omp.adamw, 0.1).init(W),
     "'w'.*eqx.apply_updates": lambda: update(WRAPPED, params={"w": jnp.ones(2)}),
@@ -120,6 +129,8 @@ def test_mistake(message):
         ((WRAPPED, optax.scale(0.5)), "A link follows"),
         ((optax.chain(DYNAMIC, omp.fp32_master(SGD)), optax.scale(0.5)), "A link follows"),
         ((omp.clip_by_value(1), DYNAMIC, WRAPPED), "still scaled"),
+        ((optax.named_chain(("z", WRAPPED), ("a", optax.scale(0.5))),), "A link follows"),
+        ((optax.named_chain(("z", omp.clip_by_value(1)), ("a", DYNAMIC)),), "still scaled"),
         ((omp.clip_spikes(), omp.mixed_precision(SGD, loss_scale=DYNAMIC)), "still scaled"),
     ],
 )

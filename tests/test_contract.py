@@ -1,6 +1,7 @@
 """The rules that every transformation keeps. A new one joins by adding a row."""
 
 import functools
+import re
 
 import chex
 import jax
@@ -10,6 +11,8 @@ import optax
 import pytest
 
 import optax_mp as omp
+from optax_mp._core.platforms import forms_of
+from optax_mp._formats import masters, moments
 from tests.helpers import (
     apply,
     assert_same_bits,
@@ -44,6 +47,11 @@ ROWS = {
     "scale_by_adam": (omp.scale_by_adam, {}),
     "adamw": (omp.adamw, dict(learning_rate=optax.linear_schedule(0.1, 0.01, 5))),
     "adamw-int8": (omp.adamw, dict(learning_rate=0.1, moments="int8")),
+    "adamw-bfloat16": (
+        omp.adamw,
+        dict(learning_rate=0.1, moments="bfloat16", nesterov=True, cautious=True),
+    ),
+    "track_ema": (omp.track_ema, dict(decay=0.9)),
     "orthogonalize": (omp.orthogonalize, {}),
     "scale_by_muon": (omp.scale_by_muon, {}),
     "muon": (omp.muon, dict(weight_decay=0.1)),
@@ -54,6 +62,14 @@ ROWS = {
         omp.mixed_precision,
         dict(inner=omp.muon(), master="remainder", accumulate=2),
     ),
+    "mixed_precision-ema": (
+        omp.mixed_precision,
+        dict(inner=optax.chain(inner(), omp.track_ema(0.9))),
+    ),
+    "mixed_precision-weighted": (
+        omp.mixed_precision,
+        dict(inner=optax.sgd(0.1, 0.9), accumulate=2, weighted=True),
+    ),
     "mixed_precision-stochastic": (
         omp.mixed_precision,
         dict(inner=inner(moments="int8"), master="stochastic"),
@@ -62,16 +78,36 @@ ROWS = {
 SHAPES = {"bias": (6,), "kernel": (4, 6)}
 
 
-@pytest.fixture(params=ROWS)
+# The rows whose program differs by platform, again in the form of an accelerator.
+OTHER_FORMS = [
+    ("mixed_precision", "gpu"),
+    ("mixed_precision-remainder-accumulate", "gpu"),
+    ("mixed_precision-stochastic", "gpu"),
+    ("mixed_precision-ema", "tpu"),
+]
+
+
+@pytest.fixture(params=[*((name, "cpu") for name in ROWS), *OTHER_FORMS], ids=" on ".join)
 def row(request):
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("standard"):
-        yield request.param
+    name, platform = request.param
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("standard"),
+        forms_of(platform),
+    ):
+        yield name
 
 
 @functools.cache
 def build(row):
     factory, arguments = ROWS[row]
-    return factory(**arguments)
+    return with_weights(factory(**arguments), arguments)
+
+
+def with_weights(tx, arguments):
+    if not arguments.get("weighted"):
+        return tx
+    return optax.GradientTransformationExtraArgs(tx.init, functools.partial(tx.update, weight=3))
 
 
 def mixed_tree():
@@ -95,6 +131,14 @@ def test_every_factory_has_a_row():
     assert factories == {factory.__name__ for factory, _ in ROWS.values()}
 
 
+def test_every_format_has_a_row():
+    def used(argument, default):
+        return {arguments.get(argument, default) for _, arguments in ROWS.values()}
+
+    assert used("master", "full") == set(masters.FORMATS)
+    assert used("moments", "float32") == set(moments.FORMATS)
+
+
 def test_16_bits_are_for_storage(row):
     """Squares of these gradients overflow and underflow in float16."""
     tx, params = build(row), mixed_tree()
@@ -103,7 +147,8 @@ def test_16_bits_are_for_storage(row):
         updates, state = once(tx, grads, params)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(f32)}
-    assert not {x.dtype for x in jax.tree.leaves(state)} & {np.dtype(f16), np.dtype(bf16)}
+    narrow = {x.dtype for x in jax.tree.leaves(state)} & {np.dtype(f16), np.dtype(bf16)}
+    assert narrow == ({np.dtype(bf16)} if "bfloat16" in row else set())
     for key, expected in once(tx, omp.cast(grads, f32), params)[0].items():
         assert np.linalg.norm(updates[key] - expected) <= 1e-5 * np.linalg.norm(expected)
     chex.assert_tree_all_finite(updates)
@@ -116,7 +161,7 @@ def test_float64_stays_float64(row):
             | random_tree({"single": (3,)})
             | random_tree({"half": (3,)}, bf16)
         )
-        updates, state = once(build(row), params)
+        updates, state = jax.eval_shape(functools.partial(once, build(row)), params)
         assert [x.dtype.itemsize for x in jax.tree.leaves(updates)] == [8, 4, 8, 4]
         assert types(state) == types(build(row).init(params))
 
@@ -136,7 +181,7 @@ def test_any_tree(row):
     chex.assert_trees_all_close({key: params[key] for key in floats}, alone)
     assert not np.array_equal(alone["complex"], floats["complex"])
     assert all(x.size for x in jax.tree.leaves(state))  # Orbax refuses empty arrays
-    assert run(build(row), {}, [{}])[0] == {}
+    assert jax.eval_shape(lambda: run(build(row), {}, [{}]))[0] == {}
 
 
 def test_state_is_plain_and_one_trace_serves(row):
@@ -166,16 +211,20 @@ def test_hyperparameters_can_be_injected(row):
     factory, arguments = ROWS[row]
     # optax takes anything with init and update for a schedule.
     static = arguments.keys() & {"inner", "loss_scale", "accumulate"}
-    injected, params = optax.inject_hyperparams(factory, static)(**arguments), random_tree(SHAPES)
+    injected = with_weights(optax.inject_hyperparams(factory, static)(**arguments), arguments)
+    params = random_tree(SHAPES)
     gradients = stream(params, 2)
     actual, _ = run(injected, params, gradients, jax.jit(injected.init)(params))
     assert distance(actual, run(build(row), params, gradients)[0]) < 1e-3
 
 
-def test_multi_steps_waits_for_the_window(row):
-    params = random_tree(SHAPES, bf16)
-    updates, _ = once(optax.MultiSteps(build(row), 2), params)
-    np.testing.assert_array_equal(vector(updates), 0)
+def test_multi_steps_gives_the_step_on_the_mean(row):
+    params = random_tree(SHAPES)
+    first, second = (jax.tree.map(jnp.round, grads) for grads in stream(params, 2, 9.0))
+    mean = jax.tree.map(lambda a, b: (a + b) / 2, first, second)
+    actual, state = run(optax.MultiSteps(build(row), 2), params, [first, second])
+    expected = run(build(row), params, [mean])
+    chex.assert_trees_all_close((actual, state.inner_opt_state), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_vmap_and_finite_derivatives(row):
@@ -194,13 +243,13 @@ def test_vmap_and_finite_derivatives(row):
 
 
 def test_a_state_for_another_tree_is_refused_or_harmless(row):
-    tx, params = build(row), random_tree(SHAPES, bf16)
+    tx, params = build(row), random_tree(SHAPES)
     other = tx.init({"bias": params["bias"], "renamed": params["kernel"]})
     if any(x.size > 2 for x in jax.tree.leaves(other)):
         with pytest.raises(ValueError, match=r"'kernel'.*carry_over"):
             jax.eval_shape(tx.update, params, other, params)
     else:
-        assert_same_bits(other, tx.init(params))
+        assert_same_bits(run(tx, params, [params], other), run(tx, params, [params]))
 
 
 def test_lowers_for_accelerators_without_the_host(row):
@@ -209,5 +258,5 @@ def test_lowers_for_accelerators_without_the_host(row):
     exported = jax.export.export(jax.jit(tx.update), platforms=["cuda", "tpu"])(
         params, state, params
     )
-    assert exported.platforms == ("cuda", "tpu")
-    assert "callback" not in exported.mlir_module()
+    assert [x.dtype for x in exported.out_avals[: len(params)]] == [f32] * len(params)
+    assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", exported.mlir_module())

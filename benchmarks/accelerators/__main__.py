@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.accelerators import compilers, counter, steps
+from benchmarks.accelerators import compilers, counter, muon, steps
 from benchmarks.accelerators.report import Report
 
 PARTS = {
@@ -10,6 +10,7 @@ PARTS = {
     "steps": steps.optimizer_steps,
     "leaves": steps.many_leaves,
     "train": steps.train_steps,
+    "muon": muon.step,
 }
 
 

@@ -9,7 +9,7 @@ from benchmarks import contenders, transformer, workloads
 from benchmarks.accelerators import compilers
 from benchmarks.accelerators.compilers import Compiled
 from benchmarks.accelerators.report import Report
-from benchmarks.contenders import BY_HAND, STEPS, Contender
+from benchmarks.contenders import APPLIED, BY_HAND, STEPS, Contender
 from benchmarks.harness import table_row
 
 # Large enough that a TPU keeps neither matrix on the chip.
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     explicit: bool = False
 
 
-def _rows() -> dict[str, Row]:
+def _rows(on_gpu: bool) -> dict[str, Row]:
     rows = {name: Row(contender) for name, contender in STEPS.items()}
     for name, contender in STEPS.items():
         if not name.startswith("optax") and "int8" not in name and "inside" not in name:
@@ -35,16 +35,18 @@ def _rows() -> dict[str, Row]:
     for master in ("full", "remainder", "stochastic"):
         accumulating = contenders.ours(None, master=master, accumulate=4)
         rows[f"{master}, accumulate=4"] = Row(accumulating, None, 2.25)
+    if not on_gpu:  # inside a branch, a TPU passes one leaf's float32 master through memory
+        rows["remainder, accumulate=4"] = rows["remainder, accumulate=4"]._replace(temporaries=4.25)
     return rows
 
 
-def _abstract(shapes: workloads.Shapes, dtype: Any) -> Any:
+def abstract(shapes: workloads.Shapes, dtype: Any) -> Any:
     return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
 
 def compile_optimizer(contender: Contender, shapes: workloads.Shapes, mesh: Any) -> Compiled:
-    params = _abstract(shapes, contender.dtype)
-    grads = _abstract(shapes, contender.grad_dtype or contender.dtype)
+    params = abstract(shapes, contender.dtype)
+    grads = abstract(shapes, contender.grad_dtype or contender.dtype)
     state = jax.eval_shape(contender.init, params)
     return compilers.compile_step(contender.step, mesh, params, state, grads)
 
@@ -52,7 +54,7 @@ def compile_optimizer(contender: Contender, shapes: workloads.Shapes, mesh: Any)
 def optimizer_steps(report: Report) -> None:
     title = "the optimizer step, in bytes a parameter on each device"
     report.table(title, "step", "moved", "limit", "temporaries", "kernels", "compile, s")
-    for name, row in _rows().items():
+    for name, row in _rows(report.on_gpu).items():
         if report.bounded_only and row.temporaries is None:
             continue
         shapes = {
@@ -110,7 +112,7 @@ def many_leaves(report: Report) -> None:
 
 def _train_peak(contender: Contender, size: transformer.Size, mesh: Any) -> float:
     """In GB on each device, with 2048 tokens on each."""
-    params = _abstract(transformer.shapes(size), contender.dtype)
+    params = abstract(transformer.shapes(size), contender.dtype)
     state = jax.eval_shape(contender.init, params)
     tokens = jax.ShapeDtypeStruct((2 * mesh.size, 1025), jnp.int32)
     step = contender.train_step(transformer.loss_function(size))
@@ -122,14 +124,14 @@ def train_steps(report: Report) -> None:
         return  # a TPU's compiler takes minutes
     report.table("a whole train step's memory on each device", "model", "step", "GB")
     mesh, bound = compilers.mesh(report.platform), None
+    if not report.bounded_only:
+        peak = _train_peak(STEPS[BY_HAND], transformer.BILLION, mesh)
+        table_row("1B, one device", BY_HAND, f"{peak:.2f}")
     # Each needs no more than the one before, but for 10 MB of counters and partial sums.
-    for name, saving in ((BY_HAND, 0), ("full", -0.01), ("remainder", 1), ("stochastic", 1)):
+    for name, saving in ((APPLIED, 0), ("full", -0.01), ("remainder", 1), ("stochastic", 1)):
         peak = _train_peak(STEPS[name], transformer.BILLION, mesh)
-        table_row(
-            "1B, one device",
-            name,
-            report.figure(f"the peak of {name}", peak, bound and bound - saving),
-        )
+        cell = report.figure(f"the peak of {name}", peak, bound and bound - saving)
+        table_row("1B, one device", name, cell)
         bound = peak
     mesh = compilers.mesh(report.platform, 8)
     for name in () if report.bounded_only else (BY_HAND, "full", "stochastic"):

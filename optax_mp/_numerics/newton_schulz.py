@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -21,7 +22,7 @@ from optax_mp._numerics.products import Products
 
 # What an accelerator takes on at once, as shares of all elements, but at least `_LEAST_ELEMENTS`.
 # With shares, the temporaries are bounded and the program doesn't grow with the model's depth.
-_STACKED_SHARE = 1 / 4
+_STACKED_SHARE = 1 / 6
 _WORKING_SHARE = 1 / 32
 _LEAST_ELEMENTS = 2**22
 
@@ -114,9 +115,14 @@ def _orthogonalize_leaves(
     stacks = [fold.to_wide(x) for x, fold in zip(leaves, folds)]
     all_elements = sum(x.size for x in leaves)
     share = 1 if platform == "cpu" else _STACKED_SHARE
-    for group in list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS))):
+    groups = list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS)))
+    for group, next_group in itertools.zip_longest(groups, groups[1:], fillvalue=[]):
         joined = jnp.concatenate([stacks[index] for index in group])
         done = _orthogonalize_stack(joined, iteration, platform, all_elements)
+        # Left free, the scheduler would start on several stacks at once.
+        done, waiting = lax.optimization_barrier((done, [leaves[index] for index in next_group]))
+        for index, leaf in zip(next_group, waiting):
+            stacks[index] = folds[index].to_wide(leaf)
         for index, stack in zip(group, lax.split(done, [len(stacks[index]) for index in group])):
             stacks[index] = stack
     return [fold.from_wide(stack, x.shape) for stack, x, fold in zip(stacks, leaves, folds)]

@@ -129,12 +129,22 @@ def _left_scaled(groups: dict[Any, optax.MaskedState]) -> Iterator[str]:
 
 
 def _faults(state: PyTree) -> Iterator[str]:
+    groupings = [partition.inner_states for partition in search.find(state, optax.PartitionState)]
     for links in _chains(state):
         yield from _faults_of_order(links)
-        masked = {i: link for i, link in enumerate(links) if isinstance(link, optax.MaskedState)}
-        yield from _left_scaled({f"masked link {i}": link for i, link in masked.items()})
-    for partition in search.find(state, optax.PartitionState):
-        yield from _left_scaled(partition.inner_states)
+        masked = {
+            f"masked link {i}": x for i, x in enumerate(links) if isinstance(x, optax.MaskedState)
+        }
+        groupings += [masked] if len(masked) > 1 else []
+    for groups in groupings:
+        yield from _left_scaled(groups)
+    grouped = {id(group) for groups in groupings for group in groups.values()}
+    for link in search.find(state, optax.MaskedState):
+        if id(link) not in grouped and search.find(link, SCALERS):
+            yield (
+                "The loss scaler lies under optax.masked, which passes the other gradients on as "
+                "updates, still scaled. Put optax.freeze in front, or use optax.partition."
+            )
 
 
 def check_wiring(state: PyTree) -> jax.Array | None:

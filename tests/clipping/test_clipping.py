@@ -38,6 +38,7 @@ def test_many_bfloat16_leaves():
     assert omp.stats(state)["grad_norm"] == 20
 
 
+@pytest.mark.usefixtures("each_form")
 @pytest.mark.parametrize(
     ("dtype", "size"), [(f16, 1), (f16, 1e4), (f16, 1e-7), (bf16, 1e30), (f32, 1e-30)]
 )

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_mp as omp
+from optax_mp._core.platforms import forms_of
 from tests.helpers import (
     INF,
     apply,
@@ -25,6 +26,7 @@ from tests.helpers import (
     filled,
     random_tree,
     run,
+    stepper,
     stream,
     vector,
 )
@@ -318,3 +320,38 @@ def test_packed_moments_of_a_bare_array_stay_replicated():
     params = jnp.ones(128, device=NamedSharding(make_mesh("Explicit"), P("x")))
     shardings = omp.state_shardings(omp.adamw(0.1, moments="int8"), params)
     assert all(sharding.is_fully_replicated for sharding in jax.tree.leaves(shardings))
+
+
+@pytest.mark.parametrize("made", ["outside", "inside"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_weights_sharded_by_hand(made, wrapped):
+    """The state is made outside `shard_map` with nothing packed, or inside, for a `scan`."""
+    tx = omp.adamw(0.1, pack_below=0 if made == "outside" else None)
+    tx = omp.mixed_precision(tx, axis_name="x" if made == "outside" else None) if wrapped else tx
+    params = random_tree({"w": (16, 4)})
+    state = tx.init(params)
+    specs = jax.tree.map(lambda x: P("x") if x.ndim == 2 else P(), state)
+
+    @jax.shard_map(mesh=make_mesh(), in_specs=(P("x"), specs), out_specs=P("x"))
+    def steps(start, state):
+        carry = start, state if made == "outside" else tx.init(start)
+        return jax.lax.fori_loop(0, 3, lambda _, carry: apply(tx, *carry, start), carry)[0]
+
+    expected, _ = run(optax.adamw(0.1), params, [params] * 3)
+    chex.assert_trees_all_close(jax.device_get(jax.jit(steps)(params, state)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_the_accelerators_form_with_weights_an_average_and_pieces(kind):
+    muon = omp.muon(0.5, normuon=True, split={"^[ac]$": 2}, dtype=jnp.float32)
+    tx = wrap(CLIP, muon, omp.track_ema(0.5), master="remainder", accumulate=2, weighted=True)
+    mesh, results = make_mesh(kind), []
+    for put, platform in [(lambda tree: tree, "cpu"), (lambda tree: place(tree, mesh), "tpu")]:
+        params = put(PARAMS)
+        state = tx.init(params)
+        with forms_of(platform):
+            for weight, grads in enumerate(GRADIENTS, 1):
+                params, state = stepper(tx)(params, state, put(grads), weight=weight)
+        results.append(vector(omp.ema_params(state, params)) - vector(PARAMS))
+    assert share_of_one_device(state) < 0.14
+    assert distance(*results) < 1e-4

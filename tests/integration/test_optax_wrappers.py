@@ -43,10 +43,24 @@ def in_float32(tx, gradients=GRADIENTS):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The group .frozen. looks frozen")
 def test_frozen_leaves(tx, master_bytes):
     expected = in_float32(optax.adamw(0.1)) | {"base": PARAMS["base"].astype(f32)}
     chex.assert_trees_all_close(masters(tx), expected, rtol=1e-5)
     assert omp.memory_report(tx, PARAMS).masters == master_bytes
+
+
+def test_a_frozen_group_inside_the_wrapper_draws_a_warning():
+    with pytest.warns(UserWarning, match="'frozen' looks frozen.*outside the wrapper"):
+        omp.mixed_precision(optax.partition({"train": ADAM, "frozen": FREEZE}, LABELS)).init(PARAMS)
+
+
+def test_a_group_beside_the_scaler_draws_a_warning_unless_it_is_frozen():
+    scaled = omp.mixed_precision(ADAM, loss_scale=omp.dynamic_loss_scale())
+    state = optax.partition({"train": scaled, "frozen": FREEZE}, LABELS).init(PARAMS)
+    assert omp.scale_loss(1.0, state) == 2**16
+    with pytest.warns(UserWarning, match="group 'frozen' gets gradients that are still scaled"):
+        omp.scale_loss(1.0, optax.partition({"train": scaled, "frozen": ADAM}, LABELS).init(PARAMS))
 
 
 def test_injection_outside_with_float32_hyperparameters():

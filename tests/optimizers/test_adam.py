@@ -110,3 +110,29 @@ def test_paths_that_spell_alike_stay_apart():
     params = {"a/b": arr([1]), "a": {"b": arr([-1, -1])}}
     updates, _ = once(omp.scale_by_adam(), params)
     chex.assert_trees_all_close(updates, params, rtol=1e-4)
+
+
+@pytest.mark.parametrize("pack_below", [0, 100])
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_every_argument_of_optaxs_in_its_position(nesterov, pack_below):
+    params = random_tree(SHAPES)
+    arguments = 0.1, 0.8, 0.9, 1e-3, 1e-2, None, 0.3, dict.fromkeys("abc", True) | {"d": False}
+    ours = omp.adamw(*arguments, nesterov=nesterov, pack_below=pack_below)
+    theirs = optax.adamw(*arguments, nesterov=nesterov)
+    actual, expected = (run(tx, params, stream(params, 5))[0] for tx in (ours, theirs))
+    chex.assert_trees_all_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [bf16, f16])
+def test_a_narrow_first_moment_does_not_freeze(dtype):
+    """To nearest, it would stop far short of the gradient."""
+    tx, grads = omp.scale_by_adam(0.9999, mu_dtype=dtype, pack_below=0), jnp.ones(2000)
+    state = jax.lax.fori_loop(0, 10000, lambda _, s: tx.update(grads, s)[1], tx.init(grads))
+    assert (state.first_moments.dtype, state.second_moments.dtype) == (dtype, jnp.float32)
+    assert state.first_moments.astype(float).mean() == pytest.approx(1 - 0.9999**10000, rel=0.01)
+
+
+def test_cautious_decay_only_where_the_step_shrinks_the_weight():
+    tx = omp.adamw(1.0, weight_decay=0.5, cautious=True)
+    updates, _ = once(tx, arr([1, -1, 1, 0]), arr([2, 2, -2, 2]))
+    np.testing.assert_allclose(updates, [-2, 1, -1, -1], rtol=1e-4)

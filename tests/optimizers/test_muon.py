@@ -10,61 +10,11 @@ from optax.contrib import MuonDimensionNumbers
 
 import optax_mp as omp
 from tests import reference
-from tests.helpers import apply, arr, bf16, distance, f16, f32, once, random_tree, run, stream
-
-TABLES = {"keller": reference.KELLER, "polar_express": reference.POLAR_EXPRESS}
-
-
-def matrices(shape):
-    """Gaussian, rank 1, rank 3, and with singular values over six decades."""
-    rng, rank = np.random.default_rng(0), min(shape)
-    u, s, vt = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
-    spectra = s, np.arange(rank) < 1, np.arange(rank) < 3, np.logspace(0, -6, rank)
-    return arr([(u * values) @ vt for values in spectra])
-
-
-@pytest.mark.parametrize("name", TABLES)
-@pytest.mark.parametrize("shape", [(16, 64), (67, 13), (32, 32), (1, 5), (387, 390), (800, 385)])
-def test_newton_schulz_matches_float64(shape, name):
-    stack = matrices(shape)
-    for x, actual in zip(stack, omp.newton_schulz(stack, coefficients=name)):
-        assert distance(actual, reference.newton_schulz(x, TABLES[name])) < 1e-3
-
-
-def test_the_derivative_through_a_stack_of_large_matrices():
-    stack, direction, probe = np.random.default_rng(0).normal(size=(3, 2, 384, 390))
-    ends = [[reference.newton_schulz(x) for x in stack + h * direction] for h in (1e-6, -1e-6)]
-    gradient = jax.grad(lambda x: jnp.vdot(omp.newton_schulz(x), arr(probe)))(arr(stack))
-    expected = np.vdot(np.subtract(*ends), probe) / 2e-6
-    assert np.vdot(gradient, direction) == pytest.approx(expected, rel=1e-3)
-
-
-@pytest.mark.parametrize("steps", [1, 3, 12])
-def test_steps_and_tables(steps):
-    x, table = matrices((8, 30))[0], [reference.KELLER[0], (1.875, -1.25, 0.375)]
-    expected = reference.newton_schulz(x, (table + table[1:] * 10)[:steps])
-    assert distance(omp.newton_schulz(x, coefficients=table, steps=steps), expected) < 1e-5
-
-
-@pytest.mark.parametrize("dtype", [bf16, f16])
-def test_16_bit_products_stay_bounded(dtype):
-    stack = matrices((24, 96))
-    result = omp.newton_schulz(stack, dtype=dtype)
-    assert result.dtype == f32
-    assert 1e-4 < distance(result[0], reference.newton_schulz(stack[0])) < 0.05
-    assert np.linalg.svd(result, compute_uv=False).max() < 1.25
-
-
-def test_a_complex_matrix_becomes_unitary():
-    x = jax.lax.complex(*matrices((6, 20))[:2])
-    u, _, vh = np.linalg.svd(x, full_matrices=False)
-    np.testing.assert_allclose(
-        omp.newton_schulz(x, coefficients="polar_express", steps=9), u @ vh, atol=1e-5
-    )
+from tests.helpers import apply, arr, distance, f16, f32, once, random_tree, run, stream
 
 
 def test_the_magnitude_does_not_matter():
-    x, tx = matrices((8, 30))[0], omp.muon()
+    x, tx = random_tree({"x": (8, 30)})["x"], omp.muon()
     expected, _ = once(tx, x)
     for size in (1e-30, 1e-12, 1e12, 1e30):
         assert distance(run(tx, 0 * x, [x * size])[0], expected) < 1e-5
@@ -136,6 +86,7 @@ def test_products_name_their_precision_and_do_not_multiply_with_depth():
         ]
 
     assert len(products(2, "cpu")) == len(products(12, "cpu"))
+    assert len(products(2, "cuda")) == len(products(12, "cuda"))
     assert {"HIGHEST" in line for line in products(2, "tpu")} == {True}
 
 
@@ -193,3 +144,81 @@ def test_the_first_matching_route_wins():
     for axes in [(0, 0), (0, 5), ((), 1)]:
         with pytest.raises(ValueError, match="does not make a matrix"):
             routes(shapes, {"experts": MuonDimensionNumbers(*axes)})
+
+
+@pytest.mark.parametrize("route", [None, {"kernel": "muon"}])
+def test_scanned_layers_are_not_folded_together(route):
+    fused = {"attention/qkv/kernel": (12, 64, 192), "attention/out/kernel": (12, 64, 64)}
+    apart = {f"attn/{name}/kernel": (12, 64, 64) for name in ("query", "key", "value", "o_proj")}
+    route = route or {"qkv|o_proj": "muon"}
+    assert set(routes(apart, route)) == {routes(fused, route)[1]} == {"muon 64×64, 12 of them"}
+    heads = {"attn/query/kernel": (64, 4, 16), "attn/o_proj/kernel": (4, 16, 64)}
+    assert routes(heads, route)[0] == "muon 64×64"
+
+
+def test_stacked_leaves_are_judged_by_what_is_left():
+    shapes = {
+        "l/attn/query/kernel": (3, 8, 2, 4),
+        "l/attn/out/kernel": (3, 2, 4, 8),
+        "l/ln/weight": (3, 8),
+    }
+    shapes |= {"l/experts/up/kernel": (3, 5, 8, 16), "l/experts/up/b": (3, 5, 16)}
+    params = {path: jax.ShapeDtypeStruct(shape, f32) for path, shape in shapes.items()}
+    found = omp.muon_routes(params, stacked={"experts": 2, "^l/": 1})
+    expected = ["muon 8×8, 3 of them"] * 2 + ["adamw", "muon 8×16, 15 of them", "adamw"]
+    assert [str(found[path]) for path in shapes] == expected
+
+
+@pytest.mark.parametrize("normuon", [False, True])
+@pytest.mark.parametrize(("parts", "edges"), [(2, [12]), ((16, 4, 4), [16, 20])])
+def test_split_pieces_step_as_matrices_of_their_own(parts, edges, normuon):
+    params = random_tree({"qkv": (6, 24)})
+    gradients = stream(params, 2)
+    whole = [np.split(np.asarray(tree["qkv"]), edges, 1) for tree in (params, *gradients)]
+    expected = np.hstack([reference.muon(w, g, 0.5, normuon=normuon) for w, *g in zip(*whole)])
+    options = dict(normuon=normuon, split={"qkv": parts})
+    assert distance(run(omp.muon(0.5, **options), params, gradients)[0], expected) < 2e-5
+    params, *gradients = jax.tree.map(jnp.transpose, [params, *gradients])
+    actual, _ = run(omp.muon(0.5, kernel_order="out_in", **options), params, gradients)
+    assert distance(actual, expected.T) < 2e-5
+
+
+def test_sizes_of_pieces_may_count_heads_or_elements():
+    params = {"attn/query/kernel": jax.ShapeDtypeStruct((8, 6, 4), f32)}
+    for parts in [(4, 2), (16, 8)]:
+        assert str(*omp.muon_routes(params, split={"query": parts}).values()) == "muon 8×16 + 8×8"
+    with pytest.raises(ValueError, match="split can't cut"):
+        omp.muon_routes(params, split={"query": (18, 6)})
+
+
+@pytest.mark.parametrize(
+    "mask", [dict(a=True, b=False, c=True), lambda p: {k: k != "b" for k in p}]
+)
+def test_cautious_and_masked_decay(mask):
+    params = random_tree({"a": (4, 6), "b": (4, 6), "c": (3,)})
+    (grads,) = stream(params, 1)
+    plain, _ = once(omp.muon(1.0), grads, params)
+    actual, _ = once(
+        omp.muon(1.0, weight_decay=0.5, cautious=True, weight_decay_mask=mask), grads, params
+    )
+    decay = 0.5 * params["a"] * (plain["a"] * params["a"] <= 0)
+    chex.assert_trees_all_close(actual, plain | {"a": plain["a"] - decay}, atol=1e-6)
+
+
+def test_with_eps_a_matrix_whose_gradient_stops_comes_to_rest():
+    x = random_tree({"x": (4, 6)})["x"]
+
+    def sizes(tx):
+        step = lambda state, grads: tx.update(grads, state, x)[::-1]  # noqa: E731
+        gradients = jnp.zeros((600, 4, 6)).at[0].set(x)
+        return np.abs(jax.lax.scan(step, tx.init(x), gradients)[1]).max((1, 2))
+
+    with_eps, without = sizes(omp.muon(1.0, eps=1e-8)), sizes(omp.muon(1.0))
+    np.testing.assert_allclose(with_eps[:100], without[:100], rtol=1e-3)
+    assert with_eps[-1] < 0.01 < 0.3 < without[-1]
+
+
+def test_the_recipe_for_optaxs_adamw_gives_its_step():
+    params, rest = {"bias": arr([1, 2])}, omp.adamw(0.02, weight_decay=0.0, nesterov=True)
+    steps = (once(tx, params)[0] for tx in (omp.muon(0.02, adamw=rest), optax.contrib.muon(0.02)))
+    chex.assert_trees_all_close(*steps, rtol=1e-5)

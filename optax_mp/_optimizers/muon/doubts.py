@@ -59,7 +59,12 @@ def doubt(path: str, leaves: Mapping[str, Leaf]) -> Doubt | None:
     names = [name for name in path.lower().split("/") if not name.isdigit()] or [""]
     own_name = names[-2] if names[1:] and names[-1] in ("weight", "kernel") else names[-1]
     sides = leaf.fold.sizes(leaf.shape)[1:]
-    if leaf.kind == "matrix" and _has_stacked_siblings(path, leaves):
+    # A router has a row for each of the experts beside it.
+    if (
+        leaf.kind == "matrix"
+        and own_name not in ("router", "gate")
+        and _has_stacked_siblings(path, leaves)
+    ):
         return Doubt("a vector for each layer or expert", "stacked")
     signs = {
         "a bias": "bias" in own_name,

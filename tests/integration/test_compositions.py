@@ -1,0 +1,114 @@
+"""Random nests of optax's combinators around and inside the wrapper: right, or not silent."""
+
+import warnings
+
+import chex
+import jax
+import numpy as np
+import optax
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import optax_mp as omp
+from tests import reference
+from tests.helpers import INF, bf16, f32, filled, random_tree, run, stream
+
+PARAMS = random_tree({"a": (3,), "b": (2,)}, bf16)
+SCALE = 8.0
+
+
+def scaled(factor):
+    """In a chain, as `optax.sgd` has it: bare, its state is that of a frozen group."""
+    return optax.chain(optax.scale(factor))
+
+
+LINKS = st.sampled_from([("scale", -0.5), ("scale", 0.25), ("clip", 0.5), ("injected", -0.25)])
+
+
+def nests(children):
+    return st.one_of(
+        st.tuples(st.sampled_from(["chain", "named_chain", "partition"]), children, children),
+        st.tuples(st.just("masked"), children),
+    )
+
+
+def around(wrapper):
+    """A nest with the wrapper somewhere in it."""
+    pairs = st.sampled_from(["chain", "named_chain", "partition"])
+    return st.one_of(
+        st.tuples(pairs, wrapper, LINKS),
+        st.tuples(pairs, LINKS, wrapper),
+        st.tuples(st.sampled_from(["masked", "inject"]), wrapper),
+    )
+
+
+WRAPPERS = st.tuples(st.just("wrap"), st.recursive(LINKS, nests, max_leaves=3))
+DESIGNS = st.recursive(WRAPPERS, around, max_leaves=1) | around(around(WRAPPERS))
+
+
+def only_a(tree):
+    return {key: jax.tree.map(lambda _, key=key: key == "a", x) for key, x in tree.items()}
+
+
+def build(design):
+    kind, *parts = design
+    if kind in ("scale", "clip", "injected"):
+        link = {"scale": scaled, "clip": omp.clip_by_value}.get(kind)
+        return (link or optax.inject_hyperparams(optax.scale, hyperparam_dtype=f32))(*parts)
+    links = list(map(build, parts))
+    return {
+        "chain": lambda: optax.chain(*links),
+        "named_chain": lambda: optax.named_chain(*zip("yx", links)),
+        "partition": lambda: optax.partition(dict(zip([True, False], links)), only_a),
+        "masked": lambda: optax.masked(*links, only_a),
+        "inject": lambda: optax.inject_hyperparams(lambda unused: links[0])(1.0),
+        "wrap": lambda: omp.mixed_precision(*links, loss_scale=omp.static_loss_scale(SCALE)),
+    }[kind]()
+
+
+def meant(design, key, grad):
+    """The update that the user means for one leaf: the same nest, on true gradients."""
+    kind, *parts = design
+    if kind in ("scale", "injected"):
+        return grad * parts[0]
+    if kind == "clip":
+        return np.clip(grad, -parts[0], parts[0])
+    if kind == "partition":
+        return meant(parts[key != "a"], key, grad)
+    for part in parts if kind != "masked" or key == "a" else []:
+        grad = meant(part, key, grad)
+    return grad
+
+
+def wrapped_keys(design, keys):
+    kind, *parts = design
+    if kind == "wrap":
+        return keys
+    shares = {"partition": [keys & {"a"}, keys - {"a"}], "masked": [keys & {"a"}]}
+    nested = zip(parts, shares.get(kind, [keys, keys]))
+    return {
+        key for part, share in nested if type(part) is tuple for key in wrapped_keys(part, share)
+    }
+
+
+@settings(max_examples=60)
+@given(DESIGNS)
+@example(("named_chain", ("wrap", ("scale", -0.5)), ("scale", 0.25)))
+@example(("chain", ("masked", ("wrap", ("scale", -0.5))), ("scale", 0.25)))
+@example(("masked", ("wrap", ("scale", -0.5))))
+def test_a_nest_matches_float64_or_speaks_up(design):
+    tx, true = build(design), omp.cast(stream(PARAMS, 2), f32)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        omp.scale_loss(1.0, tx.init(PARAMS))
+    if said:
+        assert design[0] != "wrap"  # whatever is inside the wrapper is in order
+        return
+    gradients = [optax.tree.scale(SCALE, grads) for grads in true]
+    covered = wrapped_keys(design, set(PARAMS))
+    if covered == set(PARAMS):
+        gradients.insert(1, filled(true[0], INF))
+    masters = omp.master_params(*run(tx, PARAMS, gradients)[::-1])
+    expected = reference.wide(PARAMS)
+    for grads in map(reference.wide, true):
+        expected = {key: x + meant(design, key, grads[key]) for key, x in expected.items()}
+    chex.assert_trees_all_close(masters, expected, atol=1e-5)
