@@ -62,7 +62,10 @@ def main() -> None:
     step = jax.jit(step, donate_argnums=(0, 1), out_shardings=(*shardings, None))
 
     manager = args.checkpoint_dir and ocp.CheckpointManager(
-        args.checkpoint_dir.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=2)
+        args.checkpoint_dir.resolve(),
+        options=ocp.CheckpointManagerOptions(
+            preservation_policy=ocp.checkpoint_managers.LatestN(2)
+        ),
     )
     done = (manager and manager.latest_step()) or 0
     if done:

@@ -20,10 +20,9 @@ from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
 from optax_mp._numerics.products import Products
 
-# What an accelerator takes on at once, as shares of all elements, but at least `_LEAST_ELEMENTS`.
-# With shares, the temporaries are bounded and the program doesn't grow with the model's depth.
-_STACKED_SHARE = 1 / 6
-_WORKING_SHARE = 1 / 32
+# An accelerator takes on this share of all elements at once, or this many if that is more. With a
+# share the temporaries are bounded, and the number of stacks doesn't grow with the model's depth.
+_SHARE_AT_ONCE = 1 / 32
 _LEAST_ELEMENTS = 2**22
 
 
@@ -86,11 +85,15 @@ def _orthogonalize_stack(
     if platform == "cpu":  # one large matrix at a time stays in the cache
         at_once = 1 if products.cuts(rows) else count
     else:
-        working = max(_WORKING_SHARE * all_elements / _devices(stack), _LEAST_ELEMENTS)
+        working = max(_SHARE_AT_ONCE * all_elements / _devices(stack), _LEAST_ELEMENTS)
         at_once = max(int(working / (rows * columns)), 1)
 
+    travels = _devices(stack) > 1
+
     def on_each_device(stack: jax.Array, iteration: Iteration) -> jax.Array:
-        return _in_turns(lambda x: iterate(x, iteration, products), stack, at_once)
+        done = _in_turns(lambda x: iterate(x, iteration, products), stack, at_once)
+        # No step follows that would amplify the rounding, so it can travel back in 16 bits.
+        return done.astype(products.dtype) if travels and products.is_narrow else done
 
     return _dealt_out(on_each_device, stack, iteration)
 
@@ -114,18 +117,21 @@ def _orthogonalize_leaves(
 ) -> list[jax.Array]:
     stacks = [fold.to_wide(x) for x, fold in zip(leaves, folds)]
     all_elements = sum(x.size for x in leaves)
-    share = 1 if platform == "cpu" else _STACKED_SHARE
+    share = 1 if platform == "cpu" else _SHARE_AT_ONCE
     groups = list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS)))
     for group, next_group in itertools.zip_longest(groups, groups[1:], fillvalue=[]):
         joined = jnp.concatenate([stacks[index] for index in group])
         done = _orthogonalize_stack(joined, iteration, platform, all_elements)
-        # Left free, the scheduler would start on several stacks at once.
-        done, waiting = lax.optimization_barrier((done, [leaves[index] for index in next_group]))
-        for index, leaf in zip(next_group, waiting):
-            stacks[index] = folds[index].to_wide(leaf)
+        if _devices(done) > 1:  # to hide the all-to-alls, a GPU would start on all stacks at once
+            done, waiting = lax.optimization_barrier((done, [leaves[i] for i in next_group]))
+            for index, leaf in zip(next_group, waiting):
+                stacks[index] = folds[index].to_wide(leaf)
         for index, stack in zip(group, lax.split(done, [len(stacks[index]) for index in group])):
             stacks[index] = stack
-    return [fold.from_wide(stack, x.shape) for stack, x, fold in zip(stacks, leaves, folds)]
+    return [
+        fold.from_wide(stack, x.shape).astype(x.dtype)
+        for stack, x, fold in zip(stacks, leaves, folds)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -80,6 +80,14 @@ def test_modes(run_main):
     assert re.search(r"remainder +12\.\d+ +5\.\d+ +[+-]0\.", output)
 
 
+def test_the_digits_average_matches_float32(run_main):
+    output = run_main("examples.digits", "--steps", 60)
+    wide, narrow = map(float, re.findall(r"float\d\d +([\d.]+)% +1\n", output))
+    assert narrow == pytest.approx(wide, abs=0.6)
+    assert narrow > 90
+    assert float(re.search(r"differ by ([\d.]+)%", output)[1]) < 3
+
+
 def test_soak(run_main):
     assert run_main("benchmarks.soak", "--steps", 2000).count("checked") == 2
 
