@@ -3,15 +3,30 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 
-.PHONY: demo test lint bench finetune
+COMPILERS ?= .venv-compilers
+
+.PHONY: demo test test-jax lint bench accelerators finetune
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples.demo $(ARGS)
 
 # JAX fixes the number of devices at start-up, so the tests on eight get processes of their own.
+PYTEST := $(RUN) pytest -q -n 2
+ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/integration/test_devices.py
+
 test: $(VENV)/.has-test
-	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(RUN) pytest -q -n 2 tests/integration/test_devices.py
-	$(RUN) pytest -q -n 2 --ignore tests/integration/test_devices.py
+	$(ON_EIGHT)
+	$(PYTEST) --ignore tests/integration/test_devices.py
+
+# The part that another version of jax could break: tracing, sharding, lowering, rounding and
+# saving. The rounding runs with the machine code that users get.
+test-jax: $(VENV)/.has-test
+	$(ON_EIGHT) -k "not int8"
+	FULL_CODEGEN=1 $(PYTEST) tests/precision/test_master.py tests/clipping/test_clipping.py
+	$(PYTEST) optax_mp tests/test_contract.py tests/test_released_interface.py tests/formats \
+		tests/numerics tests/state/test_strangers.py tests/precision/test_forms.py \
+		tests/precision/test_windows.py tests/integration/test_checkpoints.py \
+		tests/integration/test_frameworks.py
 
 lint: $(VENV)/.has-lint
 	$(RUN) ruff check .
@@ -29,6 +44,19 @@ bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.train_step
 	$(RUN) benchmarks.parity
 	$(RUN) benchmarks.soak
+
+# The compilers are pinned, and take 2 GB, so they get an environment of their own.
+accelerators:
+	@if make --no-print-directory $(COMPILERS)/.installed; then \
+		$(COMPILERS)/bin/python -m benchmarks.accelerators $(ARGS); \
+	else \
+		echo "Skipped: the GPU and TPU compilers could not be installed. They need x86-64 Linux."; \
+	fi
+
+$(COMPILERS)/.installed: benchmarks/accelerators/requirements.txt
+	python=$$(.ci/python 3.13 $(COMPILERS)-python) && "$$python" -m venv $(COMPILERS)
+	$(COMPILERS)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
 
 finetune: $(VENV)/.has-finetune
 	$(RUN) examples.finetune $(ARGS)

@@ -1,5 +1,6 @@
 """The manual runs, and is complete."""
 
+import importlib.util
 import inspect
 import re
 import subprocess
@@ -33,7 +34,7 @@ def test_commands_and_links_exist(page):
     for target in re.findall(r"(?:^|`)make (\w+)", text, re.M):
         subprocess.run(["make", "-n", target], cwd=ROOT, check=True, capture_output=True)
     for module in re.findall(r"python -m ([\w.]+)", text):
-        assert (ROOT / module.replace(".", "/")).with_suffix(".py").exists()
+        assert importlib.util.find_spec(module)
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (PAGES[page].parent / link).exists()
 
