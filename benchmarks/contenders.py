@@ -101,7 +101,17 @@ STEPS = {
     "stochastic, bfloat16 moments": ours(
         16, omp.adamw(RATE, moments="bfloat16"), master="stochastic"
     ),
+    "stochastic, compress_state(optax.adamw)": ours(
+        16, omp.compress_state(optax.adamw(RATE)), master="stochastic"
+    ),
+    "remainder, int8 moments": ours(16.25, omp.adamw(RATE, moments="int8"), master="remainder"),
     "stochastic, int8 moments": ours(12.25, omp.adamw(RATE, moments="int8"), master="stochastic"),
+    "remainder, int8_columns": ours(
+        16.25, omp.adamw(RATE, moments="int8_columns"), master="remainder"
+    ),
+    "stochastic, int8_columns": ours(
+        12.25, omp.adamw(RATE, moments="int8_columns"), master="stochastic"
+    ),
 }
 
 

@@ -95,11 +95,14 @@ def compare(
 def compare_modes(rounds: int) -> None:
     params, grads = problem(workloads.gpt(), jnp.bfloat16)
     peers, mine = optax_runners(params, grads), []
-    for moments in ("float32", "int8"):
+    for moments in ("float32", "bfloat16", "int8"):
         for master in ("full", "remainder", "stochastic"):
             tx = wrapped(master, moments)
             size = omp.memory_report(tx, params).bytes_per_parameter
             mine.append(ours(f"{master}, {moments}: {size:.2f} B/param", tx, params, grads))
+    inner = optax.chain(omp.clip_by_global_norm(1.0), omp.compress_state(optax.adamw(RATE)))
+    tx = omp.mixed_precision(inner, loss_scale=omp.dynamic_loss_scale(SCALE), master="stochastic")
+    mine.append(ours("stochastic, compress_state(optax.adamw)", tx, params, grads))
     harness.race([*peers, *mine], rounds)
     harness.report("gpt, bfloat16, each mode", [*peers, *mine], min(peers, key=lambda r: r.seconds))
     harness.check_agreement([*peers, *mine[:2]], params, 1e-4)

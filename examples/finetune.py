@@ -11,7 +11,7 @@ from examples import data, gpt2, model, modes, options, training
 
 def compare(size: model.Size, weights: Any, corpus: data.Corpus, args: argparse.Namespace) -> None:
     figure, axes = training.panels(1)
-    lines = [f"\n{'':18}{'B/param':>8}{'loss before':>13}{'after':>8}{'s/step':>8}"]
+    lines = [f"\n{'':26}{'B/param':>8}{'loss before':>13}{'after':>8}{'s/step':>8}"]
     for mode in args.modes:
         dtype, tx = modes.setup(mode, training.schedule(args.learning_rate, args.steps))
         params = omp.cast(weights, dtype)
@@ -22,7 +22,7 @@ def compare(size: model.Size, weights: Any, corpus: data.Corpus, args: argparse.
         axes.plot([0, *run.validation], [before, *run.validation.values()], ".-", label=mode)
         memory = omp.memory_report(tx, params).bytes_per_parameter
         lines.append(
-            f"{mode:18}{memory:8.2f}{before:13.4f}{run.final_loss:8.4f}{run.step_seconds:8.1f}"
+            f"{mode:26}{memory:8.2f}{before:13.4f}{run.final_loss:8.4f}{run.step_seconds:8.1f}"
         )
     print(*lines, sep="\n")
     axes.set(

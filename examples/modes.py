@@ -1,5 +1,8 @@
 """The validation loss of each memory mode against float32, over several seeds."""
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -7,25 +10,45 @@ import optax
 import optax_mp as omp
 from examples import data, model, options, training
 
-MODES = (
+ADAM_MODES = (
     "float32",
     "full",
     "remainder",
     "stochastic",
+    "remainder+bfloat16",
+    "stochastic+bfloat16",
+    "stochastic+compressed",
     "full+int8",
     "remainder+int8",
     "stochastic+int8",
+    "stochastic+int8_columns",
     "plain-bfloat16",
 )
+LION_MODES = ("lion:float32", "lion:stochastic+bfloat16", "lion:stochastic+int8")
+MODES = ADAM_MODES + LION_MODES
+
+
+def baseline(mode: str) -> str:
+    return "lion:float32" if mode in LION_MODES else "float32"
 
 
 def setup(mode: str, rate: optax.Schedule) -> tuple[jnp.dtype, optax.GradientTransformation]:
-    """The weights' dtype and the optimizer. The first and the last mode use optax alone."""
-    if mode in ("float32", "plain-bfloat16"):
-        tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
-        return jnp.dtype(mode.removeprefix("plain-")), tx
-    master, _, moments = mode.partition("+")
-    inner = optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(rate, moments=moments or "float32"))
+    """The weights' dtype and the optimizer. The float32 and the plain modes use optax alone."""
+    ours: Callable[..., optax.GradientTransformation] = functools.partial(omp.adamw, rate)
+    theirs = optax.adamw(rate)
+    if mode in LION_MODES:  # its steps are all of full size, so it takes a smaller rate
+        ours = functools.partial(omp.lion, lambda count: rate(count) / 3)
+        theirs = optax.lion(lambda count: rate(count) / 3)
+    master, _, moments = mode.removeprefix("lion:").partition("+")
+    if master in ("float32", "plain-bfloat16"):
+        tx = optax.chain(optax.clip_by_global_norm(1.0), theirs)
+        return jnp.dtype(master.removeprefix("plain-")), tx
+    step = (
+        omp.compress_state(theirs)
+        if moments == "compressed"
+        else ours(moments=moments or "float32")
+    )
+    inner = optax.chain(omp.clip_by_global_norm(1.0), step)
     return jnp.dtype(jnp.bfloat16), omp.mixed_precision(inner, master=master)
 
 
@@ -35,7 +58,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     args = parser.parse_args()
     corpus, size, results = data.Corpus.of_bytes(args.text), model.Size(), {}
-    for mode in dict.fromkeys(["float32", *args.modes]):
+    for mode in dict.fromkeys([*map(baseline, args.modes), *args.modes]):
         dtype, tx = setup(mode, training.schedule(3e-3, args.steps))
         trainer, losses = training.Trainer(tx, model.loss_function(size), corpus.validation()), []
         for seed in range(args.seeds):
@@ -46,10 +69,10 @@ def main() -> None:
             losses.append(run.final_loss)
         results[mode] = omp.memory_report(tx, params).bytes_per_parameter, np.array(losses)
 
-    print(f"\n{'':18}{'B/param':>8}{'mean loss':>11}  vs float32, each seed")
+    print(f"\n{'':26}{'B/param':>8}{'mean loss':>11}  vs float32, each seed")
     for mode, (memory, losses) in results.items():
-        gaps = " ".join(f"{gap:+.2%}" for gap in losses / results["float32"][1] - 1)
-        print(f"{mode:18}{memory:8.2f}{losses.mean():11.4f}  {gaps}")
+        gaps = " ".join(f"{gap:+.2%}" for gap in losses / results[baseline(mode)][1] - 1)
+        print(f"{mode:26}{memory:8.2f}{losses.mean():11.4f}  {gaps}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from optax_mp._formats.layout import Layout, layout
 from optax_mp._numerics.newton_schulz import newton_schulz
 from optax_mp._optimizers.adam import adamw, scale_by_adam
 from optax_mp._optimizers.average import EmaState, track_ema
+from optax_mp._optimizers.compression import CompressedState, compress_state
+from optax_mp._optimizers.lion import LionState, lion
 from optax_mp._optimizers.muon.links import MuonState, orthogonalize, scale_by_muon
 from optax_mp._optimizers.muon.optimizer import muon
 from optax_mp._optimizers.muon.routes import Routes, muon_routes
@@ -39,9 +41,11 @@ from optax_mp._state.wiring import inner_state
 __all__ = [
     "AdamState",
     "ClipState",
+    "CompressedState",
     "DynamicScaleState",
     "EmaState",
     "Layout",
+    "LionState",
     "MasterState",
     "MemoryReport",
     "MixedPrecisionState",
@@ -62,6 +66,7 @@ __all__ = [
     "clip_by_leaf_norm",
     "clip_by_value",
     "clip_spikes",
+    "compress_state",
     "dynamic_loss_scale",
     "ema_params",
     "fp32_master",
@@ -69,6 +74,7 @@ __all__ = [
     "keep_if_skipped",
     "last_overflow",
     "layout",
+    "lion",
     "master_params",
     "memory_report",
     "mixed_precision",

@@ -51,6 +51,8 @@ ROWS = {
         omp.adamw,
         dict(learning_rate=0.1, moments="bfloat16", nesterov=True, cautious=True),
     ),
+    "lion": (omp.lion, dict(learning_rate=0.1, moments="int8_columns")),
+    "compress_state-bfloat16": (omp.compress_state, dict(inner=omp.adamw(0.1, pack_below=0))),
     "track_ema": (omp.track_ema, dict(decay=0.9)),
     "orthogonalize": (omp.orthogonalize, {}),
     "scale_by_muon": (omp.scale_by_muon, {}),

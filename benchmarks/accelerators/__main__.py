@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.accelerators import compilers, counter, muon, steps
+from benchmarks.accelerators import compilers, counter, muon, offload, steps
 from benchmarks.accelerators.report import Report
 
 PARTS = {
@@ -11,6 +11,7 @@ PARTS = {
     "leaves": steps.many_leaves,
     "train": steps.train_steps,
     "muon": muon.step,
+    "offload": offload.peaks,
 }
 
 

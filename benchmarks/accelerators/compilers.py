@@ -87,7 +87,11 @@ def compile_step(
         platform = "tpu" if on.devices.flat[0].platform == "tpu" else "cuda"
         compiled = jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile()
     seconds = _processor_seconds() - start
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    return Compiled(Program(compiled.as_text()), temporaries, peak(compiled), seconds)
+
+
+def peak(compiled: jax.stages.Compiled) -> int:
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-    return Compiled(Program(compiled.as_text()), memory.temp_size_in_bytes, peak, seconds)
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes

@@ -25,11 +25,27 @@ class Row(NamedTuple):
     explicit: bool = False
 
 
+# The bounds that are not the limit plus a half, with 0.25 of temporaries. None has no bounds.
+_ON_GPU = {
+    "remainder, int8 moments": (22, 0.5),
+    "stochastic, int8 moments": (18, 0.5),
+    "remainder, int8_columns": None,
+    "stochastic, int8_columns": None,
+}
+_ON_TPU = {
+    "stochastic, compress_state(optax.adamw)": (30, 2),
+    "remainder, int8 moments": None,
+    "stochastic, int8 moments": None,
+    "remainder, int8_columns": (None, 2),
+    "stochastic, int8_columns": (30, 2),
+}
+
+
 def _rows(on_gpu: bool) -> dict[str, Row]:
-    rows = {name: Row(contender) for name, contender in STEPS.items()}
+    rows = {}
     for name, contender in STEPS.items():
-        if not name.startswith("optax") and "int8" not in name and "inside" not in name:
-            rows[name] = Row(contender, contender.limit + 0.5, 0.25)
+        usual = None if name.startswith("optax") else (contender.limit + 0.5, 0.25)
+        rows[name] = Row(contender, *(_ON_GPU if on_gpu else _ON_TPU).get(name, usual) or ())
     rows["full, on 8 devices"] = rows["full"]._replace(devices=8)
     rows["full, on 8 Explicit devices"] = rows["full"]._replace(devices=8, explicit=True)
     for master in ("full", "remainder", "stochastic"):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import optax
 from optax_mp._core.trees import PyTree, is_inexact, is_traced, widen
 
 Number = jax.typing.ArrayLike
+Keep = str | Sequence[str] | Callable[[str], bool] | None
 
 OTHER_TREE = (
     "Call init with these parameters, or move a run to changed parameters with optax_mp.carry_over."
@@ -165,3 +166,11 @@ def matches(name: str, pattern: Any, paths: Collection[str]) -> list[str]:
             f"the paths look like {list(paths)[:3]}."
         )
     return found
+
+
+def kept_paths(keep: Keep, paths: Collection[str]) -> set[str]:
+    """The paths that a `keep=` argument names."""
+    if callable(keep):
+        return set(filter(keep, paths))
+    patterns = [keep] if isinstance(keep, (str, re.Pattern)) else keep or []
+    return {path for pattern in patterns for path in matches("keep", pattern, paths)}

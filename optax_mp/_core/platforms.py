@@ -44,6 +44,11 @@ def opaque(value: np.generic | np.ndarray) -> jax.Array:
     return lax.optimization_barrier(value)
 
 
+def anew(values: T) -> T:
+    """`values`, such that what follows from them is computed again, and not kept in memory."""
+    return lax.optimization_barrier(values)
+
+
 def indices(values: list[int]) -> list[jax.Array]:
     """Indices for `dynamic_slice`, one for each of many kernels that are alike but for them.
 

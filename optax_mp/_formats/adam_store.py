@@ -128,7 +128,7 @@ def _layout_of(state: AdamState, weights: Leaves) -> Layout:
     mine = {*packed, *by_path(state.first_moments)}
     leaves = {path: x for path, x in weights.items() if path in mine}
     _check_paths(state, leaves)
-    name, alignment, _ = next(iter(state.by_layout)).split("_") if mine else ("float32", 4, "")
+    name, alignment, _ = next(iter(state.by_layout)).rsplit("_", 2) if mine else ("float32", 4, "")
     return Layout(leaves, packed, name, int(alignment))
 
 

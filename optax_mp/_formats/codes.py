@@ -1,4 +1,4 @@
-"""Moments in 8 bits, in groups of 64 along the trailing axes.
+"""Moments in 8 bits, on a grid for each group.
 
 Signed values are linear codes under a float32 scale. Second moments are logarithmic codes
 between the group's least and greatest value, so an outlier costs its neighbours little. Adam's
@@ -6,28 +6,33 @@ first moment is divided by about the root of the second before it is coded, for 
 
 All rounding is stochastic: with b2 = 0.999 a step moves a moment by less than one code, and
 rounding to nearest would freeze it.
+
+Fitting a grid is a reduction over arrays that are cut into groups. Coding on it is elementwise,
+with a function that spreads each group's value over its elements.
 """
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.platforms import fence, reduce_together
-from optax_mp._core.sharding import zeros_beside
+from optax_mp._core.platforms import fence
+from optax_mp._formats.groups import Groups
 from optax_mp._numerics.noise import dither_like, mix
-from optax_mp._numerics.packing import round_up
 from optax_mp._numerics.rounding import from_bits, to_bits
 
-GROUP = 64
+Spread = Callable[[jax.Array], jax.Array]
+
 _BINADE = 1 << 23  # a factor of two, in the bits of a float32
-_SPAN = 48 * _BINADE  # a second moment further below its group's greatest is raised to there
+_SPAN = 48 * _BINADE  # the most that a grid covers
+_FREE_SPAN = 14 * _BINADE  # the most that it covers for the sake of a few tiny elements
 _LEVELS = 254
-_WIDEST_STEP = _BINADE // 5  # a little more than _SPAN / _LEVELS
+_WIDEST_STEP = _BINADE // 4  # a little more than _SPAN with its margins, over _LEVELS
 _CEILING = 0x7F7E0000  # leaves room below inf to round up
+_NONE = _CEILING >> 16  # the least of no values
 
 
 class Grid(NamedTuple):
@@ -38,47 +43,9 @@ class Grid(NamedTuple):
     second_high: jax.Array
 
 
-def _rows(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """`shape` with trailing axes merged until they fill a group. Leading axes keep shardings."""
-    axis = max(len(shape) - 1, 0)
-    while axis > 0 and math.prod(shape[axis:]) < GROUP:
-        axis -= 1
-    return (*shape[:axis], math.prod(shape[axis:]))
-
-
-def groups_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    *leading, length = _rows(shape)
-    return (*leading, round_up(length, GROUP) // GROUP)
-
-
-def empty_scale(like: jax.Array) -> jax.Array:
-    return zeros_beside(like, groups_shape(like.shape), jnp.float32)
-
-
-def empty_grid(like: jax.Array) -> Grid:
-    bounds = (zeros_beside(like, groups_shape(like.shape), jnp.int16) for _ in range(2))
-    return Grid(empty_scale(like), *bounds)
-
-
-def grouped(x: jax.Array) -> jax.Array:
-    rows = x.reshape(_rows(x.shape))
-    if missing := -rows.shape[-1] % GROUP:
-        rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, missing)])
-    return rows.reshape(*groups_shape(x.shape), GROUP)
-
-
-def ungrouped(groups: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return groups.reshape(*groups.shape[:-2], -1)[..., : _rows(shape)[-1]].reshape(shape)
-
-
-def _greatest(*bits: jax.Array) -> list[jax.Array]:
-    """Each group's greatest in each array. On a CPU, only an integer maximum is vectorized."""
-    return reduce_together(list(bits), np.int32(-(2**31)), lax.max, bits[0].ndim - 1)
-
-
 def _magnitude(x: jax.Array) -> jax.Array:
-    """Bits that sort as the absolute values do, with NaN last."""
-    return to_bits(x) & 0x7FFFFFFF
+    """Bits that sort as the absolute values do, with NaN last. A CPU vectorizes their maximum."""
+    return to_bits(lax.stop_gradient(x)) & 0x7FFFFFFF
 
 
 def _round(x: jax.Array, least: int, greatest: int, key: jax.Array) -> jax.Array:
@@ -87,35 +54,38 @@ def _round(x: jax.Array, least: int, greatest: int, key: jax.Array) -> jax.Array
     return to_bits(jnp.clip(x + dither * 2.0**-16, least, greatest) + 1.5 * 2.0**23)
 
 
-def _signed_codes(
-    groups: jax.Array, magnitude: jax.Array, key: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """int8 codes and a scale a group. An inf or a NaN goes into the scale, and is not lost."""
-    scale = jnp.maximum(from_bits(magnitude) * (1 / 127), jnp.finfo(jnp.float32).tiny)
-    return _round(groups * (1 / scale)[..., None], -127, 127, key).astype(jnp.int8), scale
+def _scale_for(magnitude: jax.Array) -> jax.Array:
+    """An inf or a NaN goes into the scale, and is not lost."""
+    return jnp.maximum(from_bits(magnitude) * (1 / 127), jnp.finfo(jnp.float32).tiny)
 
 
-def encode_signed(x: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    groups = grouped(lax.stop_gradient(x))
-    codes, scale = _signed_codes(groups, _magnitude(groups).max(-1), key)
-    return ungrouped(codes, x.shape), scale
+def fit_scale(groups: Groups, x: jax.Array) -> jax.Array:
+    return _scale_for(_magnitude(x).max(groups.within))
 
 
-def decode_signed(codes: jax.Array, scale: jax.Array) -> jax.Array:
-    return ungrouped(grouped(codes).astype(jnp.float32) * scale[..., None], codes.shape)
+def encode_signed(spread: Spread, x: jax.Array, scale: jax.Array, key: jax.Array) -> jax.Array:
+    return _round(lax.stop_gradient(x) * spread(1 / scale), -127, 127, key).astype(jnp.int8)
 
 
-def _origin_and_step(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+def decode_signed(spread: Spread, codes: jax.Array, scale: jax.Array) -> jax.Array:
+    return codes.astype(jnp.float32) * spread(scale)
+
+
+def _ends(grid: Grid) -> tuple[jax.Array, jax.Array]:
+    return grid.second_low.astype(jnp.int32) << 16, grid.second_high.astype(jnp.int32) << 16
+
+
+def _origin_and_step(spread: Spread, grid: Grid) -> tuple[jax.Array, jax.Array]:
     """The bits of a float are its logarithm, linear between powers of two."""
-    origin, end = low.astype(jnp.int32) << 16, high.astype(jnp.int32) << 16
+    origin, end = _ends(grid)
     step = jnp.maximum(lax.div(end - origin + _LEVELS - 1, np.int32(_LEVELS)), 1)
-    return origin[..., None], step[..., None]
+    return spread(origin), spread(step)
 
 
-def _second_bits(codes: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-    """The bits of the second moments, in groups. Code 0 stands for zero alone."""
-    codes, (origin, step) = grouped(codes).astype(jnp.int32), _origin_and_step(low, high)
-    return jnp.where(codes == 0, 0, origin + (codes - 1) * step)
+def _second_bits(spread: Spread, codes: jax.Array, grid: Grid) -> jax.Array:
+    """The bits of the second moments. Code 0 stands for zero alone."""
+    origin, step = _origin_and_step(spread, grid)
+    return jnp.where(codes == 0, 0, origin + (codes.astype(jnp.int32) - 1) * step)
 
 
 def _root_power(bits: jax.Array, sign: int) -> jax.Array:
@@ -123,32 +93,121 @@ def _root_power(bits: jax.Array, sign: int) -> jax.Array:
     return from_bits((127 + sign * (((bits >> 23) - 127) >> 1)) << 23)
 
 
-def encode_moments(
-    first: jax.Array, second: jax.Array, key: jax.Array
-) -> tuple[jax.Array, jax.Array, Grid]:
-    """Codes for Adam's moments, in the shape of the moments."""
-    shape, (first, second) = first.shape, map(grouped, lax.stop_gradient((first, second)))
-    bits = jnp.minimum(_magnitude(second), _CEILING)
-    # A code is at most one step below its moment, so the ratio has a bound before the codes exist.
-    bound = first * _root_power(jnp.maximum(bits - _WIDEST_STEP, 0), -1)
-    negated_least, greatest, magnitude = _greatest(
-        -jnp.where(bits == 0, _CEILING, bits), bits, _magnitude(bound)
+def _bounded_bits(second: jax.Array) -> jax.Array:
+    return jnp.minimum(_magnitude(second), _CEILING)
+
+
+class Spans(NamedTuple):
+    """For each group, the bits of its least, mean and greatest second moment that is not zero."""
+
+    least: jax.Array
+    mean: jax.Array
+    greatest: jax.Array
+
+
+def _reduce(
+    axis: int, least: list[jax.Array], sums: list[jax.Array], greatest: list[jax.Array]
+) -> Any:
+    """One reduction, as in `reduce_together`, over integers that fit 15 bits."""
+    combiners = [lax.min] * len(least) + [lax.add] * len(sums) + [lax.max] * len(greatest)
+    starts = [np.int16(_NONE if combine is lax.min else 0) for combine in combiners]
+
+    def combined(these: Any, those: Any) -> list[jax.Array]:
+        return [combine(a, b) for combine, a, b in zip(combiners, these, those)]
+
+    narrow = [x.astype(jnp.int16) for x in (*least, *sums, *greatest)]
+    return [x.astype(jnp.int32) for x in lax.reduce(narrow, starts, combined, [axis])]
+
+
+def _top_half(bits: jax.Array) -> jax.Array:
+    """The top 16 of a magnitude's bits, rounded up. Inf and NaN stay what they are."""
+    return (jnp.minimum(bits, 0x7FC00000) + 0xFFFF) >> 16
+
+
+def _ratio_bound(first: jax.Array, second: jax.Array) -> jax.Array:
+    """A code is at most one step below its moment, so the ratio has a bound before codes exist."""
+    ratio = first * _root_power(jnp.maximum(_bounded_bits(second) - _WIDEST_STEP, 0), -1)
+    return _top_half(_magnitude(ratio))
+
+
+def first_grid(groups: Groups, first: jax.Array, second: jax.Array, old: Grid) -> Grid:
+    """A grid for moments that are at hand."""
+    bits = _bounded_bits(second)
+    nonzero = jnp.where(bits == 0, _NONE, bits >> 16)
+    halves = _reduce(groups.within, [nonzero], [], [_top_half(bits), _ratio_bound(first, second)])
+    least, greatest, ratio = (x << 16 for x in halves)
+    return _fitted(Spans(least, least, greatest), ratio, old)
+
+
+def next_grid(
+    groups: Groups,
+    first_codes: jax.Array,
+    second_codes: jax.Array,
+    old: Grid,
+    grad: jax.Array,
+    average: Callable,
+) -> Grid:
+    """A grid for the moments after `grad`, bounded from the codes and the gradient's extremes.
+
+    Given the exact second moments to reduce in several ways, a GPU would write them to memory.
+    """
+    exact = average(*decode_moments(groups.beside, first_codes, second_codes, old), grad)
+    size, is_zero = _magnitude(grad), second_codes == 0
+    low_code, first_grad, total, count, high_code, high_grad, ratio = _reduce(
+        groups.within,
+        [jnp.where(is_zero, 255, second_codes), jnp.where(is_zero & (size > 0), size >> 16, _NONE)],
+        [second_codes, ~is_zero],
+        [second_codes, _top_half(size), _ratio_bound(*exact)],
     )
-    low = (jnp.clip(-negated_least, greatest - _SPAN, greatest) >> 16).astype(jnp.int16)
-    high = ((greatest + 0xFFFF) >> 16).astype(jnp.int16)
-    origin, step = _origin_and_step(low, high)
+
+    def after(code: jax.Array, grad_half: jax.Array) -> jax.Array:
+        second = from_bits(_second_bits(lambda x: x, code, old))
+        return _bounded_bits(average(jnp.zeros_like(second), second, from_bits(grad_half << 16))[1])
+
+    zero = jnp.zeros_like(total)
+    starts = first_grad < _NONE  # an element gets its first gradient
+    least = jnp.where(count > 0, after(low_code, zero), _CEILING)
+    least = jnp.minimum(least, jnp.where(starts, after(zero, first_grad), _CEILING))
+    mean = jnp.where(starts, least, after(lax.div(total, jnp.maximum(count, 1)), zero))
+    return _fitted(Spans(least, mean, after(high_code, high_grad)), ratio << 16, old)
+
+
+def _fitted(spans: Spans, ratio: jax.Array, old: Grid) -> Grid:
+    """The `old` grid while it serves, as a move rounds all the second moments again.
+
+    One that lies below the grid is raised to it, which only shortens that element's steps.
+    """
+    least, mean, greatest = spans
+    # The mean lies this near the top only if five elements or fewer are far below.
+    reach = jnp.clip(12 * jnp.clip(greatest - mean, 0, _SPAN // 12), _FREE_SPAN, _SPAN)
+    floor = jnp.clip(least, greatest - reach, greatest)
+    margin = (greatest - floor) >> 5
+    low, high = _ends(old)
+    is_raised = least < floor
+    covers = (greatest <= high) & (low <= floor + jnp.where(is_raised, 2 * margin, 0))
+    serves = covers & (high - low <= greatest - floor + 4 * margin + (2 << 16))
+    # The raised elements would otherwise pull the floor down after themselves, a margin at a time.
+    low = jnp.where(serves, low, jnp.maximum(floor - jnp.where(is_raised, 0, margin), 0))
+    high = jnp.where(serves, high, greatest + jnp.minimum(margin, _CEILING - greatest) + 0xFFFF)
+    return Grid(_scale_for(ratio), (low >> 16).astype(jnp.int16), (high >> 16).astype(jnp.int16))
+
+
+def encode_moments(
+    spread: Spread, first: jax.Array, second: jax.Array, grid: Grid, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    bits = _bounded_bits(second)
+    origin, step = _origin_and_step(spread, grid)
     level = (bits - origin).astype(jnp.float32) * (1 / step.astype(jnp.float32))
-    codes = jnp.where(bits == 0, 0, _round(level, 0, _LEVELS, key) + 1).astype(jnp.uint8)
+    second_codes = jnp.where(bits == 0, 0, _round(level, 0, _LEVELS, key) + 1).astype(jnp.uint8)
     # Without the fences, each reader of the codes would compute them again.
-    second_codes = ungrouped(fence(codes, key), shape)
-    ratio = first * _root_power(_second_bits(second_codes, low, high), -1)
-    codes, scale = _signed_codes(ratio, magnitude, mix(key))
-    return ungrouped(fence(codes, key), shape), second_codes, Grid(scale, low, high)
+    second_codes = fence(second_codes, key)
+    ratio = first * _root_power(_second_bits(spread, second_codes, grid), -1)
+    return fence(encode_signed(spread, ratio, grid.first_scale, mix(key)), key), second_codes
 
 
 def decode_moments(
-    first_codes: jax.Array, second_codes: jax.Array, grid: Grid
+    spread: Spread, first_codes: jax.Array, second_codes: jax.Array, grid: Grid
 ) -> tuple[jax.Array, jax.Array]:
-    bits, shape = _second_bits(second_codes, grid.second_low, grid.second_high), first_codes.shape
-    first = decode_signed(first_codes, grid.first_scale) * ungrouped(_root_power(bits, 1), shape)
-    return first, ungrouped(from_bits(bits), shape)
+    bits = _second_bits(spread, second_codes, grid)
+    first = decode_signed(spread, first_codes, grid.first_scale) * _root_power(bits, 1)
+    return first, from_bits(bits)

@@ -8,6 +8,7 @@ import jax
 
 from optax_mp._core import channel, checks
 from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.platforms import following
 from optax_mp._core.sharding import copied_to, placed_like
 from optax_mp._core.trees import (
     Leaves,
@@ -25,8 +26,8 @@ from optax_mp._core.trees import (
 from optax_mp._formats.moments import Key, MomentFormat, Momentum, format_of
 from optax_mp._numerics.noise import salt
 
-# `(momentum, gradient, hyperparameters) -> (new momentum, direction)`
-Rule = Callable[[jax.Array, jax.Array, Any], tuple[jax.Array, jax.Array]]
+# `(hyperparameters, momentum, grad) -> (new momentum, direction)`
+Rule = Callable[[Any, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class Momenta(NamedTuple):
@@ -96,12 +97,11 @@ class Momenta(NamedTuple):
 
 
 def _checked_format(form: MomentFormat, path: str, stored: Momentum) -> MomentFormat:
-    found = format_of(stored)
     form = form.for_dtype(stored.values.dtype)
-    if found.dtypes[0] != form.dtypes[0]:
+    if not form.holds(stored):
         raise ValueError(
-            f"The momentum of {path!r} is {found.dtypes[0]}, so the state was made with other "
-            f"moments than {form.name!r}, or cast since. {checks.OTHER_TREE}"
+            f"The momentum of {path!r} is kept as {format_of(stored).name!r}, so the state was "
+            f"made with other moments than {form.name!r}, or cast since. {checks.OTHER_TREE}"
         )
     return form
 
@@ -116,6 +116,9 @@ def _step_leaf(
     key: Key,
     run: jax.Array | None,
 ) -> tuple[Momentum, jax.Array]:
-    old = form.decode(stored)
-    new, direction = rule(old, placed_like(widen(grad).astype(old.dtype), old), numbers)
-    return select(run, form.encode(new, key, stored), stored), direction
+    grad = placed_like(widen(grad).astype(form.wide_dtype), stored.values)
+    new, direction = form.advance(stored, grad, jax.tree_util.Partial(rule, numbers), key)
+    if run is None:
+        return new, direction
+    new = select(run, new, stored)
+    return new, following(direction, form.decode(new))

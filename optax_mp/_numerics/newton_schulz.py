@@ -119,7 +119,7 @@ def _orthogonalize_leaves(
     all_elements = sum(x.size for x in leaves)
     share = 1 if platform == "cpu" else _SHARE_AT_ONCE
     groups = list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS)))
-    for group, next_group in itertools.zip_longest(groups, groups[1:], fillvalue=[]):
+    for group, next_group in itertools.pairwise([*groups, []]):
         joined = jnp.concatenate([stacks[index] for index in group])
         done = _orthogonalize_stack(joined, iteration, platform, all_elements)
         if _devices(done) > 1:  # to hide the all-to-alls, a GPU would start on all stacks at once

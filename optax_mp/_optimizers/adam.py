@@ -80,6 +80,7 @@ def scale_by_adam(
         mu_dtype: bfloat16 or float16, for a first moment that is rounded stochastically.
         nesterov: Looks one step ahead with the first moment (Dozat, 2016).
         moments: "float32", "bfloat16" for half the memory, or "int8" for about a quarter.
+            "int8_columns" groups the codes down the columns, which suits a TPU.
         pack_below: Leaves with fewer elements share two flat arrays. The others keep arrays of
             their own, which shard with their weights. None is 8192; `math.inf` packs all.
         alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.

@@ -20,6 +20,9 @@ from optax_mp._formats.codes import Grid
 from optax_mp._formats.masters import format_of
 from optax_mp._formats.momentum_store import Momenta
 from optax_mp._optimizers.average import EmaState
+from optax_mp._optimizers.compression import CompressedState, expanded
+from optax_mp._optimizers.lion import LionState
+from optax_mp._optimizers.muon.links import MuonState
 from optax_mp._precision.accumulation import WeightedWindowState, WindowState
 from optax_mp._precision.master_step import MasterState
 from optax_mp._state import pairing
@@ -29,9 +32,13 @@ from optax_mp._state.weights import masters_of
 
 
 def _refilled(node: Any, filled: Any) -> Any:
-    """The arrays of `filled` in the boxes of `node`, and on its devices."""
+    """The arrays of `filled` in the boxes and dtypes of `node`, and on its devices."""
+
+    def placed(x: Any, like: Any) -> Any:
+        return x if x is like or not hasattr(like, "dtype") else copied_to(x, like)
+
     leaves, treedef = jax.tree.flatten(node)
-    return jax.tree.unflatten(treedef, map(copied_to, jax.tree.leaves(filled), leaves))
+    return jax.tree.unflatten(treedef, map(placed, jax.tree.leaves(filled), leaves))
 
 
 def _is_adamax(found: list[History]) -> bool:
@@ -97,7 +104,7 @@ class _Carrier:
         done: set[str] = set()
         if isinstance(link, MasterState):
             link, done = self._fill_masters(link), {"masters"}
-        if hasattr(link, "momentum_scales"):
+        if isinstance(link, (MuonState, LionState)):
             link, done = self._fill_momenta(link, sources), {"momenta", "momentum_scales"}
         for source in sources:
             link = self._copy_fields(link, source, done, with_scalars=source is counterpart)
@@ -138,10 +145,7 @@ class _Carrier:
                 continue
             known |= {path: x for path, x in self._survivors(old).items() if path in known}
         if isinstance(link, AdamState):
-            link_on_device = jax.tree.map(on_device, link)
-            return _refilled(
-                link, adam_store.with_histories(link_on_device, self.weights, count, known)
-            )
+            return _refilled(link, adam_store.with_histories(link, self.weights, count, known))
         first = replace(link.mu, {path: x.first for path, x in known.items()})
         second = replace(link.nu, {path: x.second for path, x in known.items()})
         return _refilled(link, optax.ScaleByAdamState(count, first, second))
@@ -150,8 +154,7 @@ class _Carrier:
         old: Leaves = {}
         for source in sources:
             old |= self._survivors(Momenta(source.momenta, source.momentum_scales).decoded())
-        empty = jax.tree.map(on_device, Momenta(link.momenta, link.momentum_scales))
-        values, scales = empty.with_decoded(old)
+        values, scales = Momenta(link.momenta, link.momentum_scales).with_decoded(old)
         return _refilled(link, link._replace(momenta=values, momentum_scales=scales))
 
     def _own_arrays(self, link: Any, done: set[str]) -> dict[str, Any]:
@@ -187,6 +190,10 @@ class _Carrier:
         return with_scalars and self.same_tree
 
 
+def _uncompressed(state: PyTree) -> PyTree:
+    return search.map_records(lambda x: expanded(x) if isinstance(x, CompressedState) else x, state)
+
+
 def _checked_state(name: str, state: Any, params: PyTree) -> PyTree:
     """Unlike the other readers this has the parameters, so a state's class may have any name."""
     found = getattr(state, "opt_state", state)
@@ -220,7 +227,7 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
         >>> print(optax.tree.get(omp.carry_over(state, old, tx.init(new), new), "count"))
         1
     """
-    old = jax.tree.map(on_device, _checked_state("old_state", old_state, old_params))
+    old = _uncompressed(jax.tree.map(on_device, _checked_state("old_state", old_state, old_params)))
     new = _checked_state("new_state", new_state, new_params)
     old_weights = trainable(optimized_part(old, old_params))
     weights = trainable(optimized_part(new, new_params))
@@ -236,4 +243,5 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
         sources = pairing.sources(counterpart, old_links)
         return carrier.fill(link, counterpart and counterpart.state, sources)
 
-    return search.map_records(carry, new_state)
+    filled = search.map_records(carry, _uncompressed(jax.tree.map(on_device, new_state)))
+    return _refilled(new_state, filled)

@@ -9,8 +9,12 @@ from optax_mp._core.holdings import holdings
 from optax_mp._core.sharding import fitted
 from optax_mp._core.trees import PyTree, by_path
 
+_LEAST_MOVED = 8192  # elements; a smaller array isn't worth a transfer
 
-def state_shardings(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
+
+def state_shardings(
+    tx: optax.GradientTransformation, params: PyTree, *, memory_kind: str | None = None
+) -> PyTree:
     """A tree of shardings like `tx.init(params)`. Nothing is allocated.
 
     Masters, moments and accumulators shard like their weights, and the rest is replicated. Pass
@@ -19,6 +23,7 @@ def state_shardings(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
     Args:
         tx: Any optimizer.
         params: Arrays, or `jax.ShapeDtypeStruct`s with shardings.
+        memory_kind: Where the large arrays lie. "pinned_host" keeps them off the device.
 
     Example:
         >>> tx, params = omp.fp32_master(omp.adamw(1e-3)), jnp.ones(8, jnp.bfloat16)
@@ -26,6 +31,8 @@ def state_shardings(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
         >>> state.masters.sharding == params.sharding
         True
     """
+    if memory_kind is not None:
+        checks.choice("memory_kind", memory_kind, ("device", "pinned_host", "unpinned_host"))
     leaves = {p: x for p, x in by_path(params).items() if getattr(x, "sharding", None) is not None}
     if not leaves:
         raise ValueError(
@@ -47,4 +54,9 @@ def state_shardings(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
             weight.sharding if array.shape == weight.shape else fitted(weight.sharding, array.shape)
         )
 
-    return jax.tree.map(sharding, state)
+    def in_its_memory(array: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
+        if memory_kind is None or array.size < _LEAST_MOVED:
+            return sharding(array)
+        return sharding(array).with_memory_kind(memory_kind)
+
+    return jax.tree.map(in_its_memory, state)

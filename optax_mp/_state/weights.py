@@ -1,7 +1,5 @@
 """Getting float32 weights into a 16-bit run, and out of it."""
 
-import re
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -157,7 +155,7 @@ def cast(
     tree: PyTree,
     dtype: jax.typing.DTypeLike,
     *,
-    keep: str | Sequence[str] | Callable[[str], bool] | None = None,
+    keep: checks.Keep = None,
 ) -> PyTree:
     """Casts the floating arrays of `tree` to `dtype`.
 
@@ -173,12 +171,8 @@ def cast(
         >>> print(*(x.dtype for x in omp.cast(tree, jnp.bfloat16, keep="norm").values()))
         bfloat16 float32
     """
-    target, paths = checks.float_dtype("dtype", dtype), list(by_path(tree))
-    if callable(keep):
-        kept = set(filter(keep, paths))
-    else:
-        patterns = [keep] if isinstance(keep, (str, re.Pattern)) else keep or []
-        kept = {path for pattern in patterns for path in checks.matches("keep", pattern, paths)}
+    target = checks.float_dtype("dtype", dtype)
+    kept = checks.kept_paths(keep, list(by_path(tree)))
 
     def convert(path: str, leaf: Any) -> Any:
         floating = is_inexact(leaf) and leaf.dtype.kind != "c"

@@ -70,3 +70,46 @@ def test_muons_momentum(size):
         updates(omp.scale_by_muon(moments=m), gradients).sum(0) for m in ("int8", "float32")
     )
     assert distance(ours, exact) < 0.02
+
+
+def rms_steps(tx, sizes):
+    """Each element's, over the last 200 of 5000 steps."""
+    gradients = arr(np.random.default_rng(1).normal(size=(5000, *sizes.shape)) * sizes)
+    return np.sqrt(np.mean(np.square(updates(tx, gradients)[-200:]), 0))
+
+
+@pytest.mark.parametrize(
+    ("moments", "kind", "within"),
+    [
+        ("int8", "equal", 0.02),
+        ("int8", "spread", 0.1),
+        ("int8", "one tiny", 0.11),
+        ("bfloat16", "spread", 0.05),
+    ],
+)
+def test_the_drift_of_eight_in_ten_elements(moments, kind, within):
+    sizes = (
+        100 ** np.random.default_rng(0).random((16, 64)) if kind == "spread" else np.ones((16, 64))
+    )
+    sizes[:, 0] *= 1e-7 if kind == "one tiny" else 1
+    ratios = rms_steps(omp.scale_by_adam(moments=moments), sizes) / rms_steps(THEIRS, sizes)
+    np.testing.assert_allclose(np.percentile(ratios, [10, 90]), 1, atol=within)
+    assert ratios.max() < 1.4
+
+
+def test_many_small_elements_keep_their_steps_and_a_late_one_starts_whole():
+    gradients = noisy((64,), 300) * np.where(np.arange(64) < 8, 1e-4, 1)
+    gradients[:200, -1] = 0
+    ours, theirs = (np.abs(updates(tx, arr(gradients))) for tx in (OURS, THEIRS))
+    np.testing.assert_allclose(ours[:, :8].mean(0), theirs[:, :8].mean(0), rtol=0.15)
+    np.testing.assert_allclose(ours[200, -1], theirs[200, -1], rtol=0.1)
+
+
+@pytest.mark.parametrize("shape", [(70,), (3, 70), (130, 3), (64, 2, 5)])
+def test_groups_down_the_columns(shape):
+    gradients, tx = arr(noisy(shape, 300)), omp.scale_by_adam(moments="int8_columns", pack_below=0)
+    assert distance(updates(tx, gradients).sum(0), updates(THEIRS, gradients).sum(0)) < 0.03
+    grid = optax.tree.get(tx.init(gradients[0]), "first_scale")
+    assert (
+        grid.shape == {(70,): (2,), (3, 70): (3, 2), (130, 3): (3, 3), (64, 2, 5): (1, 2, 5)}[shape]
+    )

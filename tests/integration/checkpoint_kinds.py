@@ -3,6 +3,7 @@
 A committed fixture is never written again: a later version must open it, or migrate it.
 """
 
+import functools
 import pickle
 from pathlib import Path
 
@@ -18,6 +19,12 @@ from tests.helpers import INF, arr, bf16, f16, f32, filled, run
 FOLDER = Path(__file__).parent / "checkpoints"
 RATE = optax.linear_schedule(0.1, 0.01, 20)
 SCALER = omp.dynamic_loss_scale(8, growth_interval=3)
+
+
+def weighing(tx):
+    return optax.GradientTransformationExtraArgs(tx.init, functools.partial(tx.update, weight=3))
+
+
 KINDS = {
     "full": omp.mixed_precision(
         optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(RATE, pack_below=20)),
@@ -34,6 +41,15 @@ KINDS = {
     ),
     "muon-int8": omp.mixed_precision(omp.muon(RATE, moments="int8")),
     "flat": optax.chain(SCALER, omp.clip_by_leaf_norm(1.0), omp.fp32_master(omp.adamw(RATE))),
+    "bfloat16-ema": omp.mixed_precision(
+        optax.chain(omp.muon(RATE, moments="bfloat16"), omp.track_ema(0.9))
+    ),
+    "weighted": weighing(
+        omp.mixed_precision(omp.adamw(RATE, mu_dtype=bf16), accumulate=3, weighted=True)
+    ),
+    "columns": omp.mixed_precision(omp.adamw(RATE, moments="int8_columns", pack_below=20)),
+    "lion": omp.mixed_precision(omp.lion(RATE, moments="int8")),
+    "compressed": omp.mixed_precision(omp.compress_state(optax.adamw(RATE))),
     # These hold every argument with a numeric default, so a new one would change their state.
     "injected-adamw": omp.mixed_precision(
         optax.inject_hyperparams(omp.adamw)(RATE),

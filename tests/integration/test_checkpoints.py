@@ -2,6 +2,8 @@ import pickle
 
 import chex
 import jax
+import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
@@ -64,4 +66,19 @@ def test_committed_checkpoints_open_whole_and_mean_the_same(kind, open_fixture):
     assert jax.tree.structure(saved) == jax.tree.structure(target(tx))
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, target(tx))
     later = omp.master_params(*second_part(tx, *saved)[::-1])
-    assert distance(later, read_msgpack(kind)["later"]) < 5e-4
+    # On other grids than its writer would fit, an 8-bit run draws other roundings.
+    assert distance(later, read_msgpack(kind)["later"]) < (3e-3 if "int8" in kind else 5e-4)
+
+
+def test_released_codes_decode_by_the_documented_formula():
+    params, state = open_pickle("stochastic-int8", None)
+    adam, wide = omp.inner_state(state)[0], optax.scale_by_adam()
+    decoded = omp.carry_over(state, params, wide.init(omp.cast(params, "float32")), params)
+    (arrays,) = adam.by_layout.values()
+    scale, low, high = (np.repeat(x, 64, 1)[:, :70] for x in arrays.grids["layer/kernel"])
+    low, high = (x.astype(np.int64) << 16 for x in (low, high))
+    step = np.maximum(-((low - high) // 254), 1)
+    bits = low + (adam.second_moments["layer"]["kernel"].astype(np.int64) - 1) * step
+    first = adam.first_moments["layer"]["kernel"] * scale * 2.0 ** (((bits >> 23) - 127) // 2)
+    np.testing.assert_array_equal(decoded.nu["layer"]["kernel"], bits.astype("i4").view("f4"))
+    np.testing.assert_allclose(decoded.mu["layer"]["kernel"], first, rtol=1e-6)

@@ -355,3 +355,31 @@ def test_the_accelerators_form_with_weights_an_average_and_pieces(kind):
         results.append(vector(omp.ema_params(state, params)) - vector(PARAMS))
     assert share_of_one_device(state) < 0.14
     assert distance(*results) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_compact_formats_shard(kind):
+    groups = {
+        "a": omp.adamw(0.1, moments="int8_columns"),
+        "b": omp.lion(0.1, moments="int8_columns"),
+        "c": omp.compress_state(optax.adam(0.1)),
+        "rest": omp.adamw(0.1, moments="bfloat16"),
+    }
+    tx = wrap(optax.partition(groups, {key: key if key in groups else "rest" for key in PARAMS}))
+    mesh = make_mesh(kind)
+    params = place(PARAMS, mesh)
+    state = jax.jit(tx.init, out_shardings=omp.state_shardings(tx, params))(params)
+    assert share_of_one_device(state) < 0.14
+    result = run(tx, params, [place(g, mesh) for g in GRADIENTS], state)
+    assert distance(movement(*result), movement(*run(tx, PARAMS, GRADIENTS))) < 5e-3
+
+
+def test_only_the_large_arrays_go_to_the_host():
+    tx, params = OPTIMIZERS["adamw"], place(PARAMS, make_mesh())
+    state = jax.device_put(
+        tx.init(params), omp.state_shardings(tx, params, memory_kind="pinned_host")
+    )
+    kinds = {(x.size >= 8192, x.sharding.memory_kind) for x in jax.tree.leaves(state)}
+    assert kinds == {(True, "pinned_host"), (False, "device")}
+    assert share_of_one_device(state) < 0.14
+    assert_same_bits(omp.master_params(state, params), omp.cast(PARAMS, jnp.float32))

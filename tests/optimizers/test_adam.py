@@ -90,7 +90,7 @@ def test_layout_worked_out_on_paper():
     )
 
 
-@pytest.mark.parametrize("moments", ["float32", "int8"])
+@pytest.mark.parametrize("moments", ["float32", "bfloat16", "int8"])
 def test_layout_describes_the_real_state(moments):
     params, options = random_tree(SHAPES), dict(moments=moments, pack_below=40, alignment=32)
     tx, places = omp.scale_by_adam(**options), omp.layout(params, **options)
@@ -102,7 +102,10 @@ def test_layout_describes_the_real_state(moments):
     slot = places["b"]
     assert slot.offset * packed.itemsize == 32
     assert (
-        np.corrcoef(packed[slot.offset : slot.offset + slot.size], params["b"].ravel())[0, 1] > 0.7
+        np.corrcoef(
+            packed[slot.offset : slot.offset + slot.size].astype(float), params["b"].ravel()
+        )[0, 1]
+        > 0.7
     )
 
 

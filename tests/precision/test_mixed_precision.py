@@ -41,6 +41,8 @@ SKIPPING = {
     ),
     "stochastic": omp.mixed_precision(inner("int8"), master="stochastic"),
     "muon": omp.mixed_precision(omp.muon(RATE, weight_decay=0.1, moments="int8")),
+    "lion": omp.mixed_precision(omp.lion(RATE, moments="bfloat16")),
+    "compressed": omp.mixed_precision(omp.compress_state(optax.adamw(RATE))),
     "flat": optax.chain(
         omp.dynamic_loss_scale(4, on_overflow="nan"),
         omp.clip_by_global_norm(1.0),

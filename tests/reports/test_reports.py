@@ -84,7 +84,9 @@ def test_plotting_without_matplotlib(monkeypatch):
 
 
 @pytest.mark.parametrize(("master", "extra"), [("full", 4), ("remainder", 2), ("stochastic", 0)])
-@pytest.mark.parametrize(("moments", "size"), [("float32", 8), ("int8", 2.125)])
+@pytest.mark.parametrize(
+    ("moments", "size"), [("float32", 8), ("bfloat16", 4), ("int8", 2.125), ("int8_columns", 2.125)]
+)
 def test_bytes_a_parameter(master, extra, moments, size):
     params = jax.ShapeDtypeStruct((2**15, 2**15), bf16)
     report = omp.memory_report(

@@ -105,3 +105,16 @@ def test_the_wrong_old_params_are_refused():
     tx, params = omp.adamw(0.1), random_tree(SHAPES)
     with pytest.raises(ValueError, match="layout"):
         moved(tx.init(params), params | {"small": jnp.ones(6)}, tx, params)
+
+
+@pytest.mark.parametrize("factory", [omp.adamw, omp.muon])
+def test_through_every_moment_format(factory):
+    start = random_tree({"tall": (130, 70)})
+    gradients, params, state = stream(start, 8), start, factory(RATE).init(start)
+    for index, moments in enumerate(["int8", "int8_columns", "bfloat16", "int8"]):
+        tx = factory(RATE, moments=moments)
+        params, state = run(
+            tx, params, gradients[2 * index :][:2], moved(state, params, tx, params)
+        )
+    expected, _ = run(factory(RATE), start, gradients)
+    assert distance(vector(params) - vector(start), vector(expected) - vector(start)) < 0.04

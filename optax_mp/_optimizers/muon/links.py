@@ -62,13 +62,13 @@ def _unit_zeros(x: jax.Array, fold: Fold) -> jax.Array:
 
 
 def _heavy_ball(
-    buffer: jax.Array, grad: jax.Array, momentum: Number
+    momentum: Number, buffer: jax.Array, grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     buffer = multiply(buffer, momentum) + grad
     return buffer, buffer
 
 
-def _nesterov(buffer: jax.Array, grad: jax.Array, momentum: Number) -> tuple[jax.Array, jax.Array]:
+def _nesterov(momentum: Number, buffer: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     buffer = multiply(buffer, momentum) + grad
     return buffer, grad + multiply(buffer, momentum)
 
@@ -216,7 +216,7 @@ def scale_by_muon(
             `0.2 * sqrt(max(in, out))`, which suits AdamW's learning rates.
         normuon: Evens out the output units by a second moment with decay 0.95, and keeps each
             matrix's RMS (NorMuon, Li et al., 2025).
-        moments: "float32", "bfloat16" or "int8", for `buf`.
+        moments: As in `scale_by_adam`, for `buf`.
 
     Example:
         >>> tx, grads = omp.scale_by_muon(coefficients="polar_express", steps=8), jnp.ones((1, 4))

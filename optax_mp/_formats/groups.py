@@ -1,0 +1,73 @@
+"""The groups of 64 elements that share a grid of 8-bit codes."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_mp._numerics.packing import round_up
+
+GROUP = 64
+
+
+class Groups(NamedTuple):
+    """How an array of `shape` is cut: as an array of shape `merged`, along `axis` of that."""
+
+    shape: tuple[int, ...]
+    merged: tuple[int, ...]
+    axis: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], down_columns: bool = False) -> "Groups":
+        """Along the trailing axes, merged until they fill a group, or else down the columns.
+
+        Leading axes keep their shardings. A TPU copies an array to cut its last axis, but not to
+        cut another.
+        """
+        long = [axis for axis, size in enumerate(shape[:-1]) if size >= GROUP]
+        if down_columns and long:
+            return cls(shape, shape, long[-1])
+        axis = max(len(shape) - 1, 0)
+        while axis > 0 and math.prod(shape[axis:]) < GROUP:
+            axis -= 1
+        return cls(shape, (*shape[:axis], math.prod(shape[axis:])), axis)
+
+    def _with_axis(self, *sizes: int) -> tuple[int, ...]:
+        return (*self.merged[: self.axis], *sizes, *self.merged[self.axis + 1 :])
+
+    @property
+    def _count(self) -> int:
+        return round_up(self.merged[self.axis], GROUP) // GROUP
+
+    @property
+    def grid_shape(self) -> tuple[int, ...]:
+        """That of an array with a value for each group."""
+        return self._with_axis(self._count)
+
+    @property
+    def within(self) -> int:
+        """The axis of `cut(x)` that runs through a group."""
+        return self.axis + 1
+
+    def cut(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(self.merged)
+        if missing := -self.merged[self.axis] % GROUP:
+            x = jnp.pad(x, [(0, missing * (axis == self.axis)) for axis in range(x.ndim)])
+        return x.reshape(self._with_axis(self._count, GROUP))
+
+    def join(self, groups: jax.Array) -> jax.Array:
+        padded = groups.reshape(self._with_axis(self._count * GROUP))
+        return jax.lax.slice_in_dim(padded, 0, self.merged[self.axis], axis=self.axis).reshape(
+            self.shape
+        )
+
+    def beside(self, each_group: jax.Array) -> jax.Array:
+        """A value for each group, ready to broadcast against `cut(x)`."""
+        return jnp.expand_dims(each_group, self.within)
+
+    def spread(self, each_group: jax.Array) -> jax.Array:
+        """A value for each group, at each of its elements in the uncut array."""
+        return self.join(
+            jnp.broadcast_to(self.beside(each_group), self._with_axis(self._count, GROUP))
+        )

@@ -1,0 +1,75 @@
+"""Lion."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_mp._core import checks
+from optax_mp._core.checks import Number
+from optax_mp._core.holdings import Held
+from optax_mp._core.trees import PyTree, multiply, replace, trainable
+from optax_mp._formats.moments import chosen
+from optax_mp._formats.momentum_store import Momenta
+from optax_mp._optimizers.descent import descend, on_wide_leaves
+
+
+class LionState(NamedTuple):
+    """The first part of `lion`'s state."""
+
+    lion_count: jax.Array
+    momenta: PyTree
+    momentum_scales: Any  # by path, if the momentum is in 8 bits
+
+    def holdings(self) -> list[Held]:
+        return Momenta(self.momenta, self.momentum_scales).holdings()
+
+
+def _rule(rates: Any, momentum: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    b1, one_minus_b1, b2, one_minus_b2 = rates
+    direction = jnp.sign(multiply(grad, one_minus_b1) + multiply(momentum, b1))
+    return multiply(grad, one_minus_b2) + multiply(momentum, b2), direction
+
+
+def lion(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Number = 0.9,
+    b2: Number = 0.99,
+    *,
+    weight_decay: optax.ScalarOrSchedule = 1e-3,
+    mask: Any = None,
+    moments: str = "float32",
+) -> optax.GradientTransformationExtraArgs:
+    """Lion (Chen et al., 2023): the sign of a blend of the gradient and its momentum.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The momentum's share in the blend.
+        b2: The decay of the momentum.
+        weight_decay: Decoupled decay: a number or a schedule.
+        mask: As in `adamw`.
+        moments: As in `scale_by_adam`, for the momentum.
+
+    Example:
+        >>> tx, weights = omp.lion(0.5, weight_decay=0.0, moments="int8"), jnp.array([3.0, -1e-9])
+        >>> print(tx.update(weights, tx.init(weights), weights)[0])
+        [-0.5  0.5]
+    """
+    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
+    rates, form = (b1, 1 - b1, b2, 1 - b2), chosen(moments)
+
+    def init(params: PyTree) -> LionState:
+        return LionState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, form))
+
+    def update(grads: PyTree, state: LionState, params: PyTree) -> tuple[PyTree, LionState]:
+        checks.state_type("lion", state, LionState)
+        directions, momenta = Momenta(state.momenta, state.momentum_scales).step(
+            "Lion", form, _rule, rates, trainable(grads), state.lion_count
+        )
+        return replace(grads, directions), LionState(
+            optax.safe_increment(state.lion_count), *momenta
+        )
+
+    sign = optax.GradientTransformation(init, update)
+    return on_wide_leaves("lion", descend(sign, learning_rate, weight_decay, mask))

@@ -1,0 +1,81 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_mp as omp
+from tests.helpers import apply, bf16, distance, f32, random_tree, run, stream, vector
+from tests.integration.test_optax_optimizers import REFUSED, arguments, loss, optimizers
+
+PARAMS = random_tree({"kernel": (16, 24)})
+
+
+def keeps_parameter_shapes(name):
+    state = jax.eval_shape(optimizers()[name]().init, PARAMS)
+    return any(x.shape == (16, 24) for x in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("name", sorted(optimizers().keys() - {*REFUSED, "optimistic_adam"}))
+def test_around_every_optimizer_of_optaxs(name):
+    plain = optimizers()[name]()
+    compact = omp.compress_state(plain)
+    if not keeps_parameter_shapes(name):
+        chex.assert_trees_all_equal_dtypes(compact.init(PARAMS).inner_state, plain.init(PARAMS))
+        return
+
+    def movement(tx):
+        @jax.jit
+        def step(params, state):
+            return apply(tx, params, state, jax.grad(loss)(params), **arguments(name, params))
+
+        carry = PARAMS, tx.init(PARAMS)
+        for _ in range(4):
+            carry = step(*carry)
+        chex.assert_trees_all_equal_shapes_and_dtypes(carry[1], tx.init(PARAMS))
+        return vector(carry[0]) - vector(PARAMS)
+
+    # L-BFGS subtracts the stored gradient from the new one.
+    assert distance(movement(compact), movement(plain)) < (0.1 if name == "lbfgs" else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("inner", "keep", "wide", "narrow"),
+    [
+        (optax.adamw(0.1), None, 0, 2),
+        (optax.adamw(0.1), "nu/", 1, 1),
+        (optax.adagrad(0.1), None, 0, 1),
+        (optax.contrib.schedule_free_adamw(0.1), None, 1, 1),
+        (optax.contrib.prodigy(), None, 1, 3),
+        (optax.chain(optax.trace(0.9), omp.track_ema(0.9)), None, 1, 1),
+    ],
+)
+def test_copies_of_the_weights_stay_float32(inner, keep, wide, narrow):
+    tx = omp.mixed_precision(omp.compress_state(inner, keep=keep), master="stochastic")
+    state = jax.jit(tx.init)(omp.cast(PARAMS, bf16))
+    dtypes = [x.dtype for x in jax.tree.leaves(state) if x.shape == (16, 24)]
+    assert (dtypes.count(f32), dtypes.count(bf16)) == (wide, narrow)
+
+
+def test_a_slow_moment_does_not_freeze():
+    tx, grads = omp.compress_state(optax.scale_by_adam()), jnp.ones(2000)
+    state = jax.lax.fori_loop(0, 3000, lambda _, s: tx.update(grads, s)[1], tx.init(grads))
+    np.testing.assert_allclose(state.inner_state.nu.astype(f32).mean(), 1 - 0.999**3000, rtol=0.01)
+
+
+@pytest.mark.parametrize("inner", [optax.adamw(0.1), omp.adamw(0.1, pack_below=0)])
+def test_a_run_moves_in_and_out_and_the_report_counts_it(inner):
+    compact, gradients = omp.compress_state(inner), stream(PARAMS, 6)
+    params, state = run(inner, PARAMS, gradients[:2])
+    for tx, part in ((compact, gradients[2:4]), (inner, gradients[4:])):
+        params, state = run(
+            tx, params, part, omp.carry_over(state, params, tx.init(params), params)
+        )
+    assert distance(params, run(inner, PARAMS, gradients)[0]) < 2e-3
+    assert omp.memory_report(compact, PARAMS).moments == 4 * 16 * 24
+
+
+def test_around_the_wrapper_it_is_refused():
+    with pytest.raises(ValueError, match="Turn it round"):
+        omp.compress_state(omp.mixed_precision(optax.adam(0.1))).init(PARAMS)
