@@ -28,7 +28,7 @@ from optax_mp._core.trees import (
 )
 from optax_mp._formats.codes import Grid
 from optax_mp._formats.layout import PACKED, Layout, LayoutOptions
-from optax_mp._formats.moments import Averager, Key, MomentFormat, Moments
+from optax_mp._formats.moment_format import Averager, Key, MomentFormat, Moments
 from optax_mp._numerics.noise import salt
 from optax_mp._numerics.packing import block_owners, pack, unpack, unstack
 

@@ -1,11 +1,14 @@
 """The groups of 64 elements that share a grid of 8-bit codes."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from optax_mp._core.platforms import by_platform
+from optax_mp._core.trees import PyTree
 from optax_mp._numerics.packing import round_up
 
 GROUP = 64
@@ -66,8 +69,24 @@ class Groups(NamedTuple):
         """A value for each group, ready to broadcast against `cut(x)`."""
         return jnp.expand_dims(each_group, self.within)
 
-    def spread(self, each_group: jax.Array) -> jax.Array:
+    def _spread(self, each_group: jax.Array) -> jax.Array:
         """A value for each group, at each of its elements in the uncut array."""
         return self.join(
             jnp.broadcast_to(self.beside(each_group), self._with_axis(self._count, GROUP))
         )
+
+    def elementwise(
+        self, fn: Callable[..., PyTree], arrays: Sequence[jax.Array], *rest: Any
+    ) -> PyTree:
+        """`fn(spread, *arrays, *rest)`, where `spread` takes a group's value to its elements.
+
+        A CPU vectorizes that only on cut arrays. A GPU updates in place only uncut ones.
+        """
+
+        def on_cut(arrays: Sequence[jax.Array], *rest: Any) -> PyTree:
+            return jax.tree.map(self.join, fn(self.beside, *map(self.cut, arrays), *rest))
+
+        def on_uncut(arrays: Sequence[jax.Array], *rest: Any) -> PyTree:
+            return fn(self._spread, *arrays, *rest)
+
+        return by_platform(arrays, *rest, cpu=on_cut, accelerator=on_uncut)

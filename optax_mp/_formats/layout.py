@@ -10,7 +10,8 @@ import numpy as np
 from optax_mp._core import checks
 from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree, trainable, wide_dtype
-from optax_mp._formats.moments import MomentFormat, chosen, named
+from optax_mp._formats.moment_format import MomentFormat
+from optax_mp._formats.moments import chosen, named
 from optax_mp._numerics.packing import offsets
 
 PACKED = "<packed>"  # stands for a path, where the flat arrays are treated like one more leaf

@@ -23,7 +23,8 @@ from optax_mp._core.trees import (
     trainable,
     widen,
 )
-from optax_mp._formats.moments import Key, MomentFormat, Momentum, format_of
+from optax_mp._formats.moment_format import Key, MomentFormat, Momentum
+from optax_mp._formats.moments import format_of
 from optax_mp._numerics.noise import salt
 
 # `(hyperparameters, momentum, grad) -> (new momentum, direction)`

@@ -24,7 +24,8 @@ from optax_mp._core.trees import (
     trainable,
     wide_leaves,
 )
-from optax_mp._formats.moments import MomentFormat, chosen
+from optax_mp._formats.moment_format import MomentFormat
+from optax_mp._formats.moments import chosen
 from optax_mp._formats.momentum_store import Momenta
 from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration
