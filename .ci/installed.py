@@ -18,8 +18,9 @@ assert not any(map(importlib.util.find_spec, ("flax", "matplotlib")))
 tx = omp.mixed_precision(omp.muon(0.05), loss_scale=omp.dynamic_loss_scale())
 params = jnp.eye(4, dtype=jnp.float16)
 state = tx.init(params)
+loss = omp.autocast(lambda p: jnp.trace(p @ p.T), jnp.float16)
 for _ in range(30):
-    grads = jax.grad(lambda p, s: omp.scale_loss(jnp.sum(p * p), s))(params, state)
+    grads = jax.grad(lambda p, s: omp.scale_loss(loss(p), s))(params, state)
     updates, state = jax.jit(tx.update)(grads, state, params)
     params = optax.apply_updates(params, updates)
 assert abs(params).max() < 0.5, params

@@ -208,7 +208,7 @@ def main() -> None:
     print(f"{jax.devices()[0].device_kind}; jax {jax.__version__}, optax {optax.__version__}")
     for part in args.parts:
         if part == "exactness":
-            exactness.check_all()
+            exactness.check_all(2**13 if args.small else 2**26)
             check_peers_agree()
         else:
             parts[part](SMALL if args.small else FULL, args.rows)

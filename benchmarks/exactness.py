@@ -79,7 +79,9 @@ def rounding() -> None:
         require(np.array_equal(masters, stored), f"init sees a {dtype} cast in its own program")
 
     params, *gradients = (workloads.normal(SHAPES, 1.0, jnp.bfloat16, seed) for seed in range(9))
-    ends = (_run(_wrapped(master), params, gradients)[-1] for master in ("full", "remainder"))
+    # Exact products, as two programs may fuse a multiplication and an addition differently.
+    formats = (omp.mixed_precision(optax.sgd(2.0**-7), master=m) for m in ("full", "remainder"))
+    ends = (_run(tx, params, gradients)[-1] for tx in formats)
     full, remainder = (_bits(omp.master_params(state, weights)) for weights, state in ends)
     require(full == remainder, "remainder masters have the bits of full ones")
 
@@ -97,6 +99,22 @@ def repeats() -> None:
     require(first == second, "two runs, compiled apart, give the same bits")
 
 
-def check_all() -> None:
+def norms(elements: int) -> None:
+    grads, tx = (
+        workloads.normal({"x": (elements,)}, 1.0, jnp.bfloat16, 0),
+        omp.clip_by_global_norm(1),
+    )
+    error = (
+        jax.jit(tx.update)(grads, None)[1].input_norm
+        / np.linalg.norm(np.asarray(grads["x"], float))
+        - 1
+    )
+    require(
+        abs(error) < 1e-5, f"the norm of {elements:,} elements is {abs(error):.0e} from float64"
+    )
+
+
+def check_all(elements: int) -> None:
     for check in (skips, hidden_overflows, rounding, repeats):
         check()
+    norms(elements)

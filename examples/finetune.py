@@ -16,7 +16,7 @@ def compare(size: model.Size, weights: Any, corpus: data.Corpus, args: argparse.
         dtype, tx = modes.setup(mode, training.schedule(args.learning_rate, args.steps))
         params = omp.cast(weights, dtype)
         params, state = omp.with_master_params(tx.init(params), params, weights)
-        trainer = training.Trainer(tx, model.loss_function(size), corpus.validation(8))
+        trainer = training.Trainer(tx, modes.loss_for(mode, size), corpus.validation(8))
         before = trainer.evaluate(params)
         run = trainer.train(mode, params, corpus.batch, args.steps, state=state, evaluations=3)
         axes.plot([0, *run.validation], [before, *run.validation.values()], ".-", label=mode)

@@ -1,4 +1,4 @@
-"""GPT-2's architecture in Flax NNX. It computes in the dtype of its weights."""
+"""GPT-2's architecture in Flax NNX. It is plain float32, and its loss runs under autocast."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+
+import optax_mp as omp
 
 Loss = Callable[[Any, jax.Array], jax.Array]
 
@@ -21,11 +23,10 @@ class Size(NamedTuple):
 
 
 def _attend(query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
-    """Causal attention, with the softmax in float32."""
+    """Causal attention."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
-    causal = jnp.tri(query.shape[1], dtype=bool)
-    weights = jax.nn.softmax(jnp.where(causal, scores.astype(jnp.float32), -1e30))
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
+    weights = jax.nn.softmax(jnp.where(jnp.tri(query.shape[1], dtype=bool), scores, -1e30))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
 
 
 class Block(nnx.Module):
@@ -39,8 +40,8 @@ class Block(nnx.Module):
         self.down = nnx.Linear(4 * size.width, size.width, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.attn(self.norm1(x).astype(x.dtype))
-        return x + self.down(nnx.gelu(self.up(self.norm2(x).astype(x.dtype))))
+        x += self.attn(self.norm1(x))
+        return x + self.down(nnx.gelu(self.up(self.norm2(x))))
 
 
 class Transformer(nnx.Module):
@@ -55,7 +56,7 @@ class Transformer(nnx.Module):
         x = table[tokens] + self.embed_positions.embedding[: tokens.shape[1]]
         for block in self.blocks:
             x = block(x)
-        return self.norm(x).astype(x.dtype) @ table.T
+        return self.norm(x) @ table.T
 
 
 def initial_params(size: Size, seed: int = 0) -> nnx.State:
@@ -64,12 +65,17 @@ def initial_params(size: Size, seed: int = 0) -> nnx.State:
 
 
 @functools.cache
-def loss_function(size: Size) -> Loss:
-    """`loss(params, batch)`: the cross-entropy of each next token, in float32."""
+def loss_function(size: Size, products: str | None = None) -> Loss:
+    """`loss(params, batch)`: the cross-entropy, with products in the weights' dtype."""
     graph = nnx.graphdef(nnx.eval_shape(lambda: Transformer(size, nnx.Rngs(0))))
 
     def loss(params: nnx.State, batch: jax.Array) -> jax.Array:
-        logits = nnx.merge(graph, params)(batch[:, :-1]).astype(jnp.float32)
+        logits = nnx.merge(graph, params)(batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    return loss
+    def in_the_weights_dtype(params: nnx.State, batch: jax.Array) -> jax.Array:
+        return omp.autocast(loss, jax.tree.leaves(params)[0].dtype, products=products)(
+            params, batch
+        )
+
+    return in_the_weights_dtype

@@ -23,6 +23,8 @@ ADAM_MODES = (
     "stochastic+int8",
     "stochastic+int8_columns",
     "plain-bfloat16",
+    "float16",
+    "float8",
 )
 LION_MODES = ("lion:float32", "lion:stochastic+bfloat16", "lion:stochastic+int8")
 MODES = ADAM_MODES + LION_MODES
@@ -39,6 +41,12 @@ def setup(mode: str, rate: optax.Schedule) -> tuple[jnp.dtype, optax.GradientTra
     if mode in LION_MODES:  # its steps are all of full size, so it takes a smaller rate
         ours = functools.partial(omp.lion, lambda count: rate(count) / 3)
         theirs = optax.lion(lambda count: rate(count) / 3)
+    if mode in ("float16", "float8"):  # both with full masters; `loss_for` has the float8
+        scaler = omp.dynamic_loss_scale(2**12) if mode == "float16" else None
+        tx = omp.mixed_precision(
+            optax.chain(omp.clip_by_global_norm(1.0), ours()), loss_scale=scaler
+        )
+        return jnp.dtype(jnp.float16 if scaler else jnp.bfloat16), tx
     master, _, moments = mode.removeprefix("lion:").partition("+")
     if master in ("float32", "plain-bfloat16"):
         tx = optax.chain(optax.clip_by_global_norm(1.0), theirs)
@@ -52,6 +60,10 @@ def setup(mode: str, rate: optax.Schedule) -> tuple[jnp.dtype, optax.GradientTra
     return jnp.dtype(jnp.bfloat16), omp.mixed_precision(inner, master=master)
 
 
+def loss_for(mode: str, size: model.Size) -> model.Loss:
+    return model.loss_function(size, "float8" if mode == "float8" else None)
+
+
 def main() -> None:
     parser = options.parser(__doc__, steps=400)
     parser.add_argument("--seeds", type=options.positive, default=3, help="default: %(default)s")
@@ -60,7 +72,7 @@ def main() -> None:
     corpus, size, results = data.Corpus.of_bytes(args.text), model.Size(), {}
     for mode in dict.fromkeys([*map(baseline, args.modes), *args.modes]):
         dtype, tx = setup(mode, training.schedule(3e-3, args.steps))
-        trainer, losses = training.Trainer(tx, model.loss_function(size), corpus.validation()), []
+        trainer, losses = training.Trainer(tx, loss_for(mode, size), corpus.validation()), []
         for seed in range(args.seeds):
             params = omp.cast(model.initial_params(size, seed), dtype)
             run = trainer.train(

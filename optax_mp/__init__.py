@@ -1,6 +1,7 @@
 """Exact, composable and fast 16-bit training for JAX, as optax transformations."""
 
 from optax_mp import _released as _released
+from optax_mp._autocast.transform import autocast, keep_float32
 from optax_mp._clipping.limits import (
     ClipState,
     clip_adaptive,
@@ -30,6 +31,7 @@ from optax_mp._precision.master_step import MasterState, fp32_master
 from optax_mp._precision.wrapper import MixedPrecisionState, mixed_precision
 from optax_mp._reports.faults import TrainingStalled, check, last_overflow
 from optax_mp._reports.memory import MemoryReport, memory_report
+from optax_mp._reports.precision import PrecisionReport, precision_report
 from optax_mp._reports.ranges import RangeReport, range_report
 from optax_mp._state.carry_over import carry_over
 from optax_mp._state.scaling import scale_gradient, scale_loss, unscale
@@ -50,6 +52,7 @@ __all__ = [
     "MemoryReport",
     "MixedPrecisionState",
     "MuonState",
+    "PrecisionReport",
     "RangeReport",
     "Routes",
     "SpikeState",
@@ -58,6 +61,7 @@ __all__ = [
     "WeightedWindowState",
     "WindowState",
     "adamw",
+    "autocast",
     "carry_over",
     "cast",
     "check",
@@ -71,6 +75,7 @@ __all__ = [
     "ema_params",
     "fp32_master",
     "inner_state",
+    "keep_float32",
     "keep_if_skipped",
     "last_overflow",
     "layout",
@@ -82,6 +87,7 @@ __all__ = [
     "muon_routes",
     "newton_schulz",
     "orthogonalize",
+    "precision_report",
     "range_report",
     "scale_by_adam",
     "scale_by_muon",

@@ -7,8 +7,9 @@ from hypothesis import HealthCheck, settings
 from optax_mp._core.platforms import forms_of
 
 # Most of the suite's time is spent making machine code for tiny programs. These flags make it
-# plainly and several times as fast, from the same optimized HLO. FULL_CODEGEN=1 leaves them out.
-if not os.environ.get("FULL_CODEGEN") and "XLA_FLAGS" not in os.environ:
+# plainly and several times as fast, from the same optimized HLO. It fuses multiplications and
+# additions in other places, so tests that compare two programs' bits are marked `usual_codegen`.
+if os.environ.get("QUICK_CODEGEN"):
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     if jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

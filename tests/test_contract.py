@@ -240,7 +240,7 @@ def test_vmap_and_finite_derivatives(row):
     batch = jax.tree.map(lambda *x: jnp.stack(x), filled(grads, 0), grads)
     values, derivatives = jax.jit(jax.vmap(jax.value_and_grad(outcome)))(batch)
     chex.assert_tree_all_finite(derivatives)
-    assert vector(derivatives).any()
+    assert vector(derivatives).any() == (row != "lion")  # a sign has none
     np.testing.assert_allclose(values[1], jax.jit(outcome)(grads), rtol=1e-3, atol=1e-4)
 
 

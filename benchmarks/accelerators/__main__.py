@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.accelerators import compilers, counter, muon, offload, steps
+from benchmarks.accelerators import autocast, compilers, counter, muon, offload, steps
 from benchmarks.accelerators.report import Report
 
 PARTS = {
@@ -12,6 +12,8 @@ PARTS = {
     "train": steps.train_steps,
     "muon": muon.step,
     "offload": offload.peaks,
+    "autocast": autocast.passes,
+    "float8": autocast.float8_kernels,
 }
 
 

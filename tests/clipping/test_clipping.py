@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import optax_mp as omp
+from optax_mp._core.platforms import forms_of
 from tests import reference
 from tests.helpers import INF, NAN, arr, assert_same_bits, bf16, f16, f32, once, random_tree
 
@@ -38,21 +39,23 @@ def test_many_bfloat16_leaves():
     assert omp.stats(state)["grad_norm"] == 20
 
 
-@pytest.mark.usefixtures("each_form")
+# A CPU adds up the GPU's form of the sums one element after another, where a GPU uses a tree.
+@pytest.mark.parametrize(("platform", "rtol"), [("cpu", 2e-6), ("tpu", 2e-6), ("gpu", 5e-4)])
 @pytest.mark.parametrize(
     ("dtype", "size"), [(f16, 1), (f16, 1e4), (f16, 1e-7), (bf16, 1e30), (f32, 1e-30)]
 )
-def test_large_and_small_leaves_keep_their_own_norms(dtype, size):
+def test_large_and_small_leaves_keep_their_own_norms(dtype, size, platform, rtol):
     grads = random_tree({"a": (1001, 1003), "b": (70,), "c": (8192,), "d": ()})
     grads = jax.tree.map(lambda x: (x * size).astype(dtype), grads)
-    updates, state = once(omp.clip_by_leaf_norm(2 * size), grads)
+    with forms_of(platform):
+        updates, state = once(omp.clip_by_leaf_norm(2 * size), grads)
     chex.assert_trees_all_close(
         updates,
         reference.clip_leaves(reference.wide(grads), 2 * size),
-        rtol=2e-6,
+        rtol=rtol,
         atol=2e-38,  # XLA flushes subnormals
     )
-    np.testing.assert_allclose(state.input_norm, reference.norm(*grads.values()), rtol=2e-6)
+    np.testing.assert_allclose(state.input_norm, reference.norm(*grads.values()), rtol=rtol)
 
 
 def test_leaves_of_interleaved_dtypes_keep_their_own_norms():

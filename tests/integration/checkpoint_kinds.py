@@ -25,6 +25,17 @@ def weighing(tx):
     return optax.GradientTransformationExtraArgs(tx.init, functools.partial(tx.update, weight=3))
 
 
+def transposed(tx):
+    """`tx`, shown the kernel as 70 rows, so that it has long columns."""
+    flip = functools.partial(jax.tree.map, jax.numpy.transpose)
+
+    def update(grads, state, params):
+        updates, state = tx.update(flip(grads), state, flip(params))
+        return flip(updates), state
+
+    return optax.GradientTransformation(lambda params: tx.init(flip(params)), update)
+
+
 KINDS = {
     "full": omp.mixed_precision(
         optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(RATE, pack_below=20)),
@@ -47,7 +58,9 @@ KINDS = {
     "weighted": weighing(
         omp.mixed_precision(omp.adamw(RATE, mu_dtype=bf16), accumulate=3, weighted=True)
     ),
-    "columns": omp.mixed_precision(omp.adamw(RATE, moments="int8_columns", pack_below=20)),
+    "int8-columns": omp.mixed_precision(
+        transposed(omp.adamw(RATE, moments="int8_columns", pack_below=20))
+    ),
     "lion": omp.mixed_precision(omp.lion(RATE, moments="int8")),
     "compressed": omp.mixed_precision(omp.compress_state(optax.adamw(RATE))),
     # These hold every argument with a numeric default, so a new one would change their state.

@@ -383,3 +383,28 @@ def test_only_the_large_arrays_go_to_the_host():
     assert kinds == {(True, "pinned_host"), (False, "device")}
     assert share_of_one_device(state) < 0.14
     assert_same_bits(omp.master_params(state, params), omp.cast(PARAMS, jnp.float32))
+
+
+@pytest.mark.parametrize("products", [None, "float8"])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_autocast_on_a_mesh(kind, products):
+    mesh = make_mesh(kind)
+    constrain = jax.reshard if kind == "Explicit" else jax.lax.with_sharding_constraint
+
+    def loss(params, x, sharded=True):
+        def layer(x, w):
+            return jnp.tanh(x @ w / 8), None
+
+        if sharded:
+            x = constrain(x, P("x"))
+            layer = jax.shard_map(layer, in_specs=(P("x"), P()), out_specs=(P("x"), None))
+        return jnp.mean(jax.lax.scan(layer, x @ params[0] / 8, params)[0] ** 2)
+
+    params, x = random_tree({"w": (2, 64, 64), "x": (512, 64)}, bf16).values()
+    expected = jax.grad(loss)(*omp.cast((params, x), jnp.float32), sharded=False)
+    with jax.set_mesh(mesh):
+        step = jax.jit(jax.grad(omp.autocast(loss, products=products)))
+        assert omp.precision_report(step, params, x).share(jnp.float32) == 0
+        assert distance(step(params, jax.device_put(x, P("x"))), expected) < (
+            0.2 if products else 0.02
+        )

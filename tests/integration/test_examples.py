@@ -96,7 +96,7 @@ def test_the_device_benchmark_small(run_main, monkeypatch):
     monkeypatch.setattr(harness, "HAS_TORCH", False)
     with forms_of("gpu"):
         output = run_main("benchmarks.device", "--small", "--rows", "remainder")
-    assert output.count("checked: ") == 16
+    assert output.count("checked: ") == 17
     assert re.findall(r"^\| (remainder|muon) \| [\d.]+ \|", output, re.M) == [
         "remainder",
         "remainder",

@@ -119,6 +119,7 @@ def test_float32_gradients_inside_scan(wrap):
 
 
 @pytest.mark.usefixtures("each_form")
+@pytest.mark.usual_codegen
 def test_remainder_gives_the_bits_of_full_masters():
     weights = random_tree({"a": (300, 1000), "b": (50,)}, bf16) | random_tree({"c": (9,)}, f16)
     results = []
@@ -131,6 +132,7 @@ def test_remainder_gives_the_bits_of_full_masters():
 
 
 @pytest.mark.usefixtures("each_form")
+@pytest.mark.usual_codegen
 def test_remainder_and_full_agree_where_a_step_nearly_cancels_the_weight():
     weights, results = jnp.ones(1000, bf16), []
     left = np.linspace(1e-6, 1e-5, 1000)  # too fine for a float32 difference from one

@@ -36,6 +36,7 @@ def test_check_raises_at_the_limit_and_names_the_leaves():
         jax.jit(omp.check)(state, params)
 
 
+@pytest.mark.filterwarnings("ignore:The loss scaler lies under optax.masked")
 def test_overflows_under_a_mask_and_from_elsewhere():
     params = {"a": arr(1), "b": arr(1)}
     tx = optax.masked(omp.dynamic_loss_scale(), {"a": False, "b": True})
