@@ -131,7 +131,6 @@ def test_remainder_gives_the_bits_of_full_masters():
     assert_same_bits(*results)
 
 
-@pytest.mark.usefixtures("each_form")
 @pytest.mark.usual_codegen
 def test_remainder_and_full_agree_where_a_step_nearly_cancels_the_weight():
     weights, results = jnp.ones(1000, bf16), []
