@@ -44,6 +44,7 @@ bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.step scaling
 	$(RUN) benchmarks.muon
 	$(RUN) benchmarks.train_step
+	$(RUN) benchmarks.tracing
 	$(RUN) benchmarks.parity
 	$(RUN) benchmarks.soak
 

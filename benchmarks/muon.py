@@ -1,7 +1,6 @@
-"""Muon's step on one GPT-2 block, beside optax.contrib.muon and torch.optim.Muon."""
+"""Muon's step on one GPT-2 block, beside optax.contrib.muon and, on a GPU, torch.optim.Muon."""
 
 import argparse
-import timeit
 from typing import Any
 
 import jax
@@ -32,16 +31,15 @@ def distance_from_one(tx: optax.GradientTransformation, params: Any, grads: Any)
     return float(np.sqrt(np.mean((np.concatenate(values) - 1) ** 2)))
 
 
-def torch_runner(params: Any, grads: Any) -> harness.Runner:
-    """Timed only once if a step takes long, as it does on a CPU without bfloat16 products."""
+def torch_runners(params: Any, grads: Any) -> list[harness.Runner]:
+    """None on a CPU, most of which emulate the bfloat16 products that PyTorch's Muon takes."""
     from benchmarks import torch_peer
 
+    if torch_peer.DEVICE == "cpu":
+        return []
     peer = torch_peer.Muon(params, grads, RATE)
     name = f"torch.optim.Muon (bfloat16, {torch_peer.DEVICE})"
-    runner = harness.Runner(name, peer.step, lambda: torch_peer.arrays(peer.weights))
-    if (seconds := timeit.timeit(peer.step, number=1)) > 10:
-        runner.times.append(seconds)
-    return runner
+    return [harness.Runner(name, peer.step, lambda: torch_peer.arrays(peer.weights))]
 
 
 def main() -> None:
@@ -65,8 +63,8 @@ def main() -> None:
         for name, tx in optimizers.items()
     ]
     if harness.HAS_TORCH:
-        runners.append(torch_runner(params, grads))
-    harness.race([runner for runner in runners if not runner.times], args.rounds)
+        runners += torch_runners(params, grads)
+    harness.race(runners, args.rounds)
     harness.report("muon", runners, runners[0])
     harness.check_agreement(runners[:2], params, 1e-2)
     theirs, _, fast = (distance_from_one(tx, params, grads) for tx in optimizers.values())

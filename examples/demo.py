@@ -32,21 +32,24 @@ def main() -> None:
         )
 
     print(f"\n{'':20} validation loss  vs float32  skipped  B/param  ms/step")
-    figure, (losses, scales) = training.panels(2)
-    for (name, run), style in zip(runs.items(), ("-", "--", ":", "-.")):
-        gap = run.final_loss / runs["float32, optax"].final_loss - 1
+    baseline = runs["float32, optax"]
+    for name, run in runs.items():
+        gap = run.final_loss / baseline.final_loss - 1
         skipped = run.log.get("skipped_total", [0])[-1]
         memory = omp.memory_report(setups[name][1], run.params).bytes_per_parameter
         cost = f"{memory:9.1f}{run.step_seconds * 1e3:9.1f}"
         print(f"{name:20}{run.final_loss:16.4f}{gap:+12.2%}{skipped:9}{cost}")
-        losses.plot(*zip(*run.validation.items()), style, label=name, linewidth=2)
+
+    figure, (gaps, scales) = training.panels(2)
+    curves = {name: run.validation for name, run in runs.items() if run is not baseline}
+    training.plot_gaps(gaps, curves, baseline.validation)
     log = runs["float16, optax_mp"].log
-    scales.semilogy(log["loss_scale"], base=2, color="C1", label="loss scale")
+    scales.semilogy(log["loss_scale"], base=2, color="C0", label="loss scale")
     skips = log["skipped"].nonzero()[0]
     scales.plot(skips, log["loss_scale"][skips], "kx", label="skipped step")
-    losses.set(xlabel="step", title="Validation loss")
+    gaps.set(title="The gap to float32")
     scales.set(xlabel="step", title="Loss scale of the float16 run")
-    losses.legend()
+    gaps.legend()
     scales.legend()
     training.save(figure, args.plot)
 

@@ -10,25 +10,29 @@ from examples import data, gpt2, model, modes, options, training
 
 
 def compare(size: model.Size, weights: Any, corpus: data.Corpus, args: argparse.Namespace) -> None:
-    figure, axes = training.panels(1)
-    lines = [f"\n{'':26}{'B/param':>8}{'loss before':>13}{'after':>8}{'s/step':>8}"]
-    for mode in args.modes:
+    lines = [f"\n{'':26}{'B/param':>8}{'loss before':>13}{'after':>8}{'vs float32':>20}  s/step"]
+    curves = {}
+    for mode in dict.fromkeys(["float32", *args.modes]):
         dtype, tx = modes.setup(mode, training.schedule(args.learning_rate, args.steps))
         params = omp.cast(weights, dtype)
         params, state = omp.with_master_params(tx.init(params), params, weights)
         trainer = training.Trainer(tx, modes.loss_for(mode, size), corpus.validation(8))
         before = trainer.evaluate(params)
         run = trainer.train(mode, params, corpus.batch, args.steps, state=state, evaluations=3)
-        axes.plot([0, *run.validation], [before, *run.validation.values()], ".-", label=mode)
+        curves[mode] = {0: before} | run.validation
         memory = omp.memory_report(tx, params).bytes_per_parameter
-        lines.append(
-            f"{mode:26}{memory:8.2f}{before:13.4f}{run.final_loss:8.4f}{run.step_seconds:8.1f}"
-        )
+        first, last = (curves[mode][i] / curves["float32"][i] - 1 for i in (0, args.steps))
+        losses = f"{before:13.4f}{run.final_loss:8.4f}{first:+10.2%}{last:+10.2%}"
+        lines.append(f"{mode:26}{memory:8.2f}{losses}{run.step_seconds:8.1f}")
     print(*lines, sep="\n")
+
+    figure, axes = training.panels(1)
+    baseline = curves.pop("float32")
+    training.plot_gaps(axes, curves, baseline)
     axes.set(
-        xlabel="step", ylabel="validation loss", title=f"Fine-tuning at {args.learning_rate:g}"
+        title=f"Fine-tuning: float32 goes from {baseline[0]:.2f} to {baseline[args.steps]:.2f}"
     )
-    axes.legend()
+    figure.legend(loc="outside right center")
     training.save(figure, args.plot)
 
 
@@ -36,8 +40,10 @@ def arguments() -> argparse.ArgumentParser:
     parser = options.parser(__doc__, steps=30, plot="finetune.png")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--learning-rate", type=float, default=2e-5, help="default: %(default)s")
-    default = ["float32", "stochastic+int8", "plain-bfloat16"]
-    parser.add_argument("--modes", nargs="+", choices=modes.MODES, default=default)
+    default = ["stochastic+int8", "plain-bfloat16"]
+    parser.add_argument(
+        "--modes", nargs="+", choices=modes.MODES, default=default, help="beside float32"
+    )
     return parser
 
 

@@ -65,17 +65,23 @@ def initial_params(size: Size, seed: int = 0) -> nnx.State:
 
 
 @functools.cache
-def loss_function(size: Size, products: str | None = None) -> Loss:
-    """`loss(params, batch)`: the cross-entropy, with products in the weights' dtype."""
+def plain_loss(size: Size) -> Loss:
+    """`loss(params, batch)`: the cross-entropy, as a float32 program writes it."""
     graph = nnx.graphdef(nnx.eval_shape(lambda: Transformer(size, nnx.Rngs(0))))
 
     def loss(params: nnx.State, batch: jax.Array) -> jax.Array:
         logits = nnx.merge(graph, params)(batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
+    return loss
+
+
+@functools.cache
+def loss_function(size: Size, products: str | None = None) -> Loss:
+    """`plain_loss`, with its products in the weights' dtype."""
+
     def in_the_weights_dtype(params: nnx.State, batch: jax.Array) -> jax.Array:
-        return omp.autocast(loss, jax.tree.leaves(params)[0].dtype, products=products)(
-            params, batch
-        )
+        dtype = jax.tree.leaves(params)[0].dtype
+        return omp.autocast(plain_loss(size), dtype, products=products)(params, batch)
 
     return in_the_weights_dtype

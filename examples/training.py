@@ -95,3 +95,16 @@ def save(figure: Figure, path: Path) -> None:
 def panels(count: int) -> tuple[Figure, Any]:
     figure = Figure(figsize=(5.5 * count if count > 1 else 7.5, 4), layout="constrained")
     return figure, figure.subplots(1, count)
+
+
+def plot_gaps(axes: Any, curves: dict[str, dict[int, float]], baseline: dict[int, float]) -> None:
+    """Each validation loss against float32's. The losses themselves would hide each other."""
+    axes.axhspan(-0.5, 0.5, color="0.9", label="within 0.5%")
+    axes.axhline(0, color="k", linewidth=0.8)
+    for name, losses in curves.items():
+        gaps = [100 * (loss / baseline[step] - 1) for step, loss in losses.items()]
+        axes.plot(list(losses), gaps, ".-", label=name)
+    axes.set_yscale("symlog", linthresh=0.5)
+    axes.set_yticks([-0.5, -0.25, 0, 0.25, 0.5, 1, 2, 5, 10])
+    axes.yaxis.set_major_formatter("{x:g}%")
+    axes.set(xlabel="step", ylabel="validation loss above float32's (log beyond 0.5%)")

@@ -1,8 +1,9 @@
 """Compiles steps for an H100 and a TPU v6e. The figures are bytes and counts, not times."""
 
 import argparse
+from pathlib import Path
 
-from benchmarks.accelerators import autocast, compilers, counter, muon, offload, steps
+from benchmarks.accelerators import autocast, compilers, counter, muon, offload, plot, steps
 from benchmarks.accelerators.report import Report
 
 PARTS = {
@@ -24,11 +25,14 @@ def main() -> None:
         "--platforms", nargs="+", choices=compilers.PLATFORMS, default=compilers.PLATFORMS
     )
     parser.add_argument("--check", action="store_true", help="only the figures that have a bound")
+    parser.add_argument("--plot", type=Path, default=Path("out/memory.png"))
     args = parser.parse_args()
     reports = [Report(platform, args.check) for platform in args.platforms]
     for part in args.parts:
         for report in reports:
             PARTS[part](report)
+    if "steps" in args.parts and not args.check:
+        plot.save(reports, args.plot)
     failures = [failure for report in reports for failure in report.failures]
     print("", *failures, sep="\n")
     print(f"bounds: {sum(report.passed for report in reports)} passed, {len(failures)} failed")

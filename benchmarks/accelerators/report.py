@@ -9,6 +9,7 @@ class Report:
     def __init__(self, platform: str, bounded_only: bool) -> None:
         self.platform = platform
         self.bounded_only = bounded_only
+        self.moved: dict[str, float] = {}  # bytes a parameter, by optimizer step
         self.passed = 0
         self.failures: list[str] = []
 

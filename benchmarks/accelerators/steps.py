@@ -80,12 +80,13 @@ def optimizer_steps(report: Report) -> None:
         mesh = compilers.mesh(report.platform, row.devices, row.explicit)
         compiled = compile_optimizer(row.contender, shapes, mesh)
         cost, count = compiled.program.cost(), workloads.size(TREE)
+        report.moved[name] = cost.traffic / count
         if report.on_gpu and row.moved is not None:
             found = compiled.program.opcodes & _CONTROL_FLOW
             report.holds(f"{name} has {sorted(found)}", not found)
         table_row(
             name,
-            report.figure(f"the traffic of {name}", cost.traffic / count, row.moved),
+            report.figure(f"the traffic of {name}", report.moved[name], row.moved),
             row.contender.limit or "",
             report.figure(
                 f"the temporaries of {name}", compiled.temporaries / count, row.temporaries

@@ -148,7 +148,7 @@ def test_fine_tuning_a_tiny_checkpoint(tmp_path, capsys):
         modes=["remainder+int8"], steps=9, learning_rate=0.02, plot=tmp_path / "a.png"
     )
     finetune.compare(size, weights, data.Corpus.of_bytes(), args)
-    before, after = map(float, capsys.readouterr().out.splitlines()[2].split()[2:4])
+    before, after = map(float, capsys.readouterr().out.splitlines()[3].split()[2:4])
     assert after < before - 0.2
 
 
