@@ -5,7 +5,7 @@ RUN := $(VENV)/bin/python -m
 
 COMPILERS ?= .venv-compilers
 
-.PHONY: demo test test-jax lint bench accelerators finetune
+.PHONY: demo test test-jax lint docs bench accelerators finetune
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples.demo $(ARGS)
@@ -35,6 +35,10 @@ lint: $(VENV)/.has-lint
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(VENV)/bin/lint-imports
+
+# Writes out/site, and fails on a broken link. `make docs ARGS=serve` shows it in a browser.
+docs: $(VENV)/.has-docs
+	PATH="$(abspath $(VENV))/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs $(or $(ARGS),build) --strict
 
 bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.step gpt

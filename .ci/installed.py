@@ -1,5 +1,6 @@
 """Trains with an installed copy that has nothing but its run-time dependencies."""
 
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import optax_mp as omp
 package = Path(omp.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
+assert importlib.metadata.version("optax-mp") == omp.__version__
 assert not any(map(importlib.util.find_spec, ("flax", "matplotlib")))
 
 tx = omp.mixed_precision(omp.muon(0.05), loss_scale=omp.dynamic_loss_scale())

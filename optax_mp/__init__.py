@@ -40,6 +40,8 @@ from optax_mp._state.statistics import keep_if_skipped, stats
 from optax_mp._state.weights import cast, ema_params, master_params, with_master_params
 from optax_mp._state.wiring import inner_state
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AdamState",
     "ClipState",

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optax_mp as omp
 
@@ -26,6 +27,9 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     code = "\n".join(blocks(page, "python"))
     assert "assert " in code
     exec(compile(code, page, "exec", dont_inherit=True), {"__name__": "__main__"})
+    if page == "frameworks.md":  # its last recipe writes a log
+        events = EventAccumulator("logs").Reload().Scalars("loss_scale")
+        assert [event.value for event in events] == [1024] * 20
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -43,16 +47,28 @@ def test_commands_and_links_exist(page):
 def test_the_reference_has_every_name_with_its_arguments(name):
     text, public = PAGES["reference.md"].read_text(), getattr(omp, name)
     if not inspect.isfunction(public):
-        assert f"`{name}`" in text
+        assert f"- `{name}`" in text
         return
     signature = inspect.signature(public)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    shown = (
-        str(inspect.Signature(bare))
-        .replace("'", '"')
-        .replace('<class "jax.numpy.float16">', "jnp.float16")
-    )
+    shown = str(inspect.Signature(bare)).replace("'", '"')
+    shown = re.sub(r'<class "jax.numpy.(\w+)">', r"jnp.\1", shown)
     assert f"`{name}{shown}`" in text
+
+
+@pytest.mark.parametrize("name", [x for x in omp.__all__ if inspect.isfunction(getattr(omp, x))])
+def test_each_docstring_has_every_argument_and_an_example(name):
+    public = getattr(omp, name)
+    arguments, examples = inspect.getdoc(public).partition("Args:")[2].split("Examples:")
+    described = re.findall(r"^    \**(\w+): ", arguments, re.M)
+    assert described == list(inspect.signature(public).parameters)
+    assert f"omp.{name}(" in examples
+
+
+def test_the_readmes_first_example_runs_alone():
+    names = {}
+    exec(blocks("README.md", "python")[0], names)
+    assert names["value"] < 0.01
 
 
 def test_importing_needs_no_extras():

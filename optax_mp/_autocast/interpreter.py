@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_mp._autocast import jaxprs
-from optax_mp._autocast.arguments import Traced, trace
+from optax_mp._autocast.arguments import trace
 from optax_mp._autocast.jaxprs import Equation, Program
 from optax_mp._autocast.products import KEPT_SCOPE, Policy
 
-# These move their first operand's elements, and compute nothing.
+# These move elements, each to one place, and compute nothing. A lookup is not among them: it may
+# read a row many times, and its derivative must sum those in float32.
 _MOVES = {
-    *("reshape", "transpose", "squeeze", "rev", "slice", "dynamic_slice", "gather", "split"),
+    *("reshape", "transpose", "squeeze", "rev", "slice", "split"),
     *("copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
 }
 
@@ -68,7 +69,7 @@ class Interpreter:
         self._rewritten = functools.cache(self._rewrite)
 
     def call(self, fn: Callable, *args: Any, **kwargs: Any) -> Any:
-        traced: Traced = trace(fn, args, kwargs, widen=True)
+        traced = trace(fn, args, kwargs, widen=True)
         return traced.finish(self._run(traced.program, (), *traced.inputs))
 
     def _look_for_products(self, program: Program) -> bool:
@@ -112,10 +113,8 @@ class Interpreter:
 
     def _enter(self, equation: Equation, values: _Values) -> list[Any]:
         name, atoms = equation.primitive.name, equation.invars
-        if name in (
-            "while",
-            "cond",
-        ):  # what goes round, or comes out of each branch, keeps its type
+        if name in ("while", "cond"):
+            # What goes round, or comes out of each branch, keeps its type.
             given = {key: equation.params[key] for key in jaxprs.PROGRAMS[name]}
             programs = jax.tree.map(lambda program: self._rewritten(program, (), ()), given)
             return jaxprs.bind(equation, list(map(values.as_traced, atoms)), **programs)

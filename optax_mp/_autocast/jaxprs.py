@@ -1,6 +1,7 @@
 """All that the autocast knows of JAX's programs, which may change between its versions."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,10 @@ from jax.extend import core, source_info_util
 Equation = Any
 Program = Any  # a jaxpr, with or without its constants
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
+# So that a product's source line is the user's, and not that of `keep_float32`.
+source_info_util.register_exclusion(os.path.dirname(__file__))
+
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 # The primitives that run programs, and the arguments that hold those.
 PROGRAMS = {
     "jit": ("jaxpr",),

@@ -39,7 +39,7 @@ def autocast(
         dtype: bfloat16, float16, or float32 to round nothing.
         products: "float8" runs large matrix products in float8, for reverse-mode derivatives.
 
-    Example:
+    Examples:
         >>> x = jnp.array([1.001, 1.0])
         >>> print(omp.autocast(lambda x: x @ x + x[0])(x))
         3.001
@@ -50,11 +50,13 @@ def autocast(
             f"dtype must be bfloat16, float16 or float32, but got {target}. For 8 bits, pass "
             "products='float8'; float64 values are never touched."
         )
-    in_float8 = products is not None and bool(checks.choice("products", products, ["float8"]))
+    if products is not None:
+        checks.choice("products", products, ["float8"])
+    policy = Policy(target, in_float8=products == "float8")
 
     @_named_after(fn)
     def with_low_products(*args: P.args, **kwargs: P.kwargs) -> T:
-        return Interpreter(Policy(target, in_float8)).call(fn, *args, **kwargs)
+        return Interpreter(policy).call(fn, *args, **kwargs)
 
     return with_low_products
 
@@ -62,7 +64,10 @@ def autocast(
 def keep_float32(fn: Callable[P, T]) -> Callable[P, T]:
     """`fn`, with products that an `autocast` around it leaves in float32. Alone it does nothing.
 
-    Example:
+    Args:
+        fn: A function or a module, such as a router or an output head.
+
+    Examples:
         >>> x = jnp.array([1.001])
         >>> print(f"{omp.autocast(omp.keep_float32(jnp.dot))(x, x):.3f}")
         1.002

@@ -96,7 +96,10 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformationExtraAr
 
     After Pascanu et al. (2013). A gradient with an inf or a NaN passes unchanged.
 
-    Example:
+    Args:
+        max_norm: The limit. Inside `mixed_precision` it applies to unscaled gradients.
+
+    Examples:
         >>> tx, grads = omp.clip_by_global_norm(1.0), jnp.array([300, 400], jnp.float16)
         >>> print(tx.update(grads, tx.init(grads))[0].round(3))
         [0.6 0.8]
@@ -108,7 +111,10 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformationExtraAr
 def clip_by_leaf_norm(max_norm: Number) -> optax.GradientTransformationExtraArgs:
     """Scales each leaf down so that its own L2 norm is at most `max_norm`.
 
-    Example:
+    Args:
+        max_norm: The limit for each leaf.
+
+    Examples:
         >>> tx, grads = omp.clip_by_leaf_norm(1.0), [jnp.array([4.0]), jnp.array([0.5])]
         >>> print(*tx.update(grads, tx.init(grads))[0])
         [1.] [0.5]
@@ -120,7 +126,10 @@ def clip_by_leaf_norm(max_norm: Number) -> optax.GradientTransformationExtraArgs
 def clip_by_value(max_value: Number) -> optax.GradientTransformationExtraArgs:
     """Clips each finite element to `[-max_value, max_value]`; complex ones in both parts.
 
-    Example:
+    Args:
+        max_value: The limit for each element.
+
+    Examples:
         >>> tx, grads = omp.clip_by_value(1.0), jnp.array([-3.0, 0.5, jnp.inf])
         >>> print(tx.update(grads, tx.init(grads))[0])
         [-1.   0.5  inf]
@@ -152,7 +161,7 @@ def clip_adaptive(
         eps: The least norm that weights count as having, so that zero weights can train.
         unitwise: Limit each output unit, an index of the last axis, on its own.
 
-    Example:
+    Examples:
         >>> tx, weights = omp.clip_adaptive(0.5), jnp.array([0.0, 2.0])
         >>> print(tx.update(jnp.array([8.0, 0.0]), tx.init(weights), weights)[0])
         [1. 0.]

@@ -53,7 +53,7 @@ def clip_spikes(
         warmup: The steps that pass unclipped to start the statistics. As many spikes in a row
             are taken for a lasting rise, and start them again.
 
-    Example:
+    Examples:
         >>> tx = omp.clip_spikes(warmup=2)
         >>> state = tx.init(0.0)
         >>> for grad in (1.0, 3.0, 127.0):

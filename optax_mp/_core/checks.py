@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core.trees import PyTree, is_inexact, is_traced, widen
+from optax_mp._core.trees import PyTree, is_inexact, is_narrow, is_traced, widen
 
 Number = jax.typing.ArrayLike
 Keep = str | Sequence[str] | Callable[[str], bool] | None
@@ -47,7 +47,7 @@ def rate(name: str, value: Any) -> Any:
 
 def full_precision(name: str, value: Any) -> Any:
     """Refuses a value that 16 bits have already spoilt: 0.999 is 1 in bfloat16."""
-    if is_inexact(value) and value.dtype.itemsize < 4:
+    if is_inexact(value) and is_narrow(value):
         raise ValueError(
             f"{name} arrived as {value.dtype}, which is too coarse for it. "
             "optax.inject_hyperparams casts hyperparameters to the dtype of the parameters: put "

@@ -145,7 +145,7 @@ def as_field(entries: dict[str, Any]) -> Any:
 
 
 def field_entries(field: Any) -> dict[str, Any]:
-    """A copy of the entries of a field that `or_filler` made, or of None."""
+    """A copy of the entries of a field that `as_field` made, or of None."""
     return dict(field) if isinstance(field, Mapping) else {}
 
 

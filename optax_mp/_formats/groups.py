@@ -61,9 +61,8 @@ class Groups(NamedTuple):
 
     def join(self, groups: jax.Array) -> jax.Array:
         padded = groups.reshape(self._with_axis(self._count * GROUP))
-        return jax.lax.slice_in_dim(padded, 0, self.merged[self.axis], axis=self.axis).reshape(
-            self.shape
-        )
+        merged = jax.lax.slice_in_dim(padded, 0, self.merged[self.axis], axis=self.axis)
+        return merged.reshape(self.shape)
 
     def beside(self, each_group: jax.Array) -> jax.Array:
         """A value for each group, ready to broadcast against `cut(x)`."""

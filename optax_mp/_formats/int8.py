@@ -45,15 +45,12 @@ class Int8(MomentFormat):
         return Momentum(jnp.zeros_like(like, jnp.int8), scale)
 
     def holds(self, stored: Momentum) -> bool:
-        return (
-            stored.scale is not None
-            and stored.scale.shape == self._groups(stored.values).grid_shape
-        )
+        grid_shape = self._groups(stored.values).grid_shape
+        return stored.scale is not None and stored.scale.shape == grid_shape
 
     def _encode(self, momentum: jax.Array, scale: jax.Array, key: Any) -> Momentum:
-        return Momentum(
-            self._groups(momentum).elementwise(codes.encode_signed, [momentum], scale, key), scale
-        )
+        values = self._groups(momentum).elementwise(codes.encode_signed, [momentum], scale, key)
+        return Momentum(values, scale)
 
     def encode(self, momentum: jax.Array, key: Key, like: Momentum) -> Momentum:
         def encode(momentum: jax.Array, key: Key) -> Momentum:

@@ -64,7 +64,10 @@ class Layout(PathReport[Slot]):
         return self.format.for_dtype(dtype).has_scales
 
     def stats(self) -> dict[str, Any]:
-        """Counts of leaves and elements, and the bytes of the moments as allocated."""
+        """`leaves`, `elements`, `momentum_bytes`, `variance_bytes`, `padding_bytes`, `utilization`.
+
+        The bytes are as allocated.
+        """
         sizes = [self.format_of(path).pair_bytes(self[path].shape) for path in self.own]
         sizes.append(self.format.pair_bytes((self.packed_size,)))
         first, second = map(sum, zip(*sizes))
@@ -150,7 +153,7 @@ def layout(
         pack_below: As in `scale_by_adam`.
         alignment: As in `scale_by_adam`.
 
-    Example:
+    Examples:
         >>> places = omp.layout({"a": jnp.zeros(3), "b": jnp.zeros((2, 5))})
         >>> places["b"].offset, places["b"].size, places.stats()["momentum_bytes"]
         (16, 10, 128)

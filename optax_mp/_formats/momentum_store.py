@@ -45,9 +45,8 @@ class Momenta(NamedTuple):
         return cls(values, as_field(scales) if form.has_scales else None)
 
     def holdings(self) -> list[Held]:
-        return each_leaf(Role.MOMENT, self.values) + each_leaf(
-            Role.MOMENT, field_entries(self.scales)
-        )
+        scales = field_entries(self.scales)
+        return each_leaf(Role.MOMENT, self.values) + each_leaf(Role.MOMENT, scales)
 
     def _read(self) -> dict[str, Momentum]:
         scales = by_path(field_entries(self.scales))
@@ -55,10 +54,8 @@ class Momenta(NamedTuple):
 
     def _write(self, stored: dict[str, Momentum]) -> "Momenta":
         values = replace(self.values, {path: m.values for path, m in stored.items()})
-        return Momenta(
-            values,
-            replace(self.scales, {p: m.scale for p, m in stored.items() if m.scale is not None}),
-        )
+        scales = {path: m.scale for path, m in stored.items() if m.scale is not None}
+        return Momenta(values, replace(self.scales, scales))
 
     def decoded(self) -> Leaves:
         return {path: format_of(m).decode(m) for path, m in self._read().items()}

@@ -105,9 +105,8 @@ def _groups(stacks: list[jax.Array], most_elements: float) -> Iterator[list[int]
         alike[stack.shape[1:], stack.dtype].append(index)
     for members in alike.values():
         first = stacks[members[0]]
-        room = max(
-            most_elements, first.size // len(first) * _devices(first)
-        )  # so that no device idles
+        one_for_each_device = first.size // len(first) * _devices(first)
+        room = max(most_elements, one_for_each_device)
         count = math.ceil(sum(stacks[index].size for index in members) / room)
         yield from (group.tolist() for group in np.array_split(members, min(count, len(members))))
 
@@ -173,7 +172,7 @@ def newton_schulz(
         dtype: The dtype of the matrix products' inputs. None is float32 on a CPU, float16 on a
             GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
 
-    Example:
+    Examples:
         >>> x = jnp.diag(jnp.array([3e-20, -1e-21]))
         >>> print(omp.newton_schulz(x, coefficients="polar_express", steps=8).round(3).diagonal())
         [ 1. -1.]

@@ -72,6 +72,8 @@ def scale_by_adam(
 ) -> optax.GradientTransformationExtraArgs:
     """Adam's direction `m̂ / (sqrt(v̂) + eps)` (Kingma and Ba, 2015), for gradients of any dtype.
 
+    For L2 decay that is coupled to the gradient, put `optax.add_decayed_weights` in front.
+
     Args:
         b1: The decay of the first moment.
         b2: The decay of the second moment.
@@ -85,7 +87,7 @@ def scale_by_adam(
             their own, which shard with their weights. None is 8192; `math.inf` packs all.
         alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
 
-    Example:
+    Examples:
         >>> tx = omp.scale_by_adam()
         >>> grads = jnp.array([1e-4, -300], jnp.float16)
         >>> print(tx.update(grads, tx.init(grads))[0].round(3))
@@ -132,17 +134,25 @@ def adamw(
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
-    The update is `-learning_rate * (adam + weight_decay * weights)`, as in `optax.adamw`. The
-    arguments not listed here are those of `scale_by_adam`.
+    The update is `-learning_rate * (adam + weight_decay * weights)`, as in `optax.adamw`.
 
     Args:
         learning_rate: A number or a schedule.
+        b1: As in `scale_by_adam`.
+        b2: As in `scale_by_adam`.
+        eps: As in `scale_by_adam`.
+        eps_root: As in `scale_by_adam`.
+        mu_dtype: As in `scale_by_adam`.
         weight_decay: A number or a schedule.
         mask: A tree of booleans like the parameters, or a function that returns one. Only the
             leaves marked True decay.
+        nesterov: As in `scale_by_adam`.
         cautious: Decays only the elements that the step moves towards zero anyway.
+        moments: As in `scale_by_adam`.
+        pack_below: As in `scale_by_adam`.
+        alignment: As in `scale_by_adam`.
 
-    Example:
+    Examples:
         >>> tx, weights = omp.adamw(0.1, weight_decay=0.5), jnp.array([2.0])
         >>> print(tx.update(jnp.array([7.0]), tx.init(weights), weights)[0].round(3))
         [-0.2]

@@ -53,7 +53,7 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
     Args:
         decay: The share of the old average in the new: a number or a schedule.
 
-    Example:
+    Examples:
         >>> tx = omp.mixed_precision(optax.chain(optax.sgd(1.0), omp.track_ema(0.75)))
         >>> weights = jnp.ones(1, jnp.bfloat16)
         >>> _, state = tx.update(weights, tx.init(weights), weights)

@@ -76,7 +76,7 @@ def compress_state(
         inner: The optimizer. This goes inside `mixed_precision`, not around it.
         keep: Paths in the state of `inner` to leave in float32, given as in `cast`.
 
-    Example:
+    Examples:
         >>> tx = omp.compress_state(optax.scale_by_adam(), keep="nu")
         >>> adam = tx.init(jnp.ones(3)).inner_state
         >>> print(adam.mu.dtype, adam.nu.dtype)
@@ -95,9 +95,8 @@ def compress_state(
                 "only. Turn it round: mixed_precision(compress_state(...))."
             )
         shapes = {x.shape for x in trainable(params).values()} - {()}
-        kept = checks.kept_paths(keep, list(by_path(state))) | _copies_of_weights(
-            inner.init, wide(params)
-        )
+        kept = checks.kept_paths(keep, list(by_path(state)))
+        kept |= _copies_of_weights(inner.init, wide(params))
 
         def stored(path: str, x: Any) -> Any:
             suits = getattr(x, "dtype", None) == jnp.float32 and x.shape in shapes

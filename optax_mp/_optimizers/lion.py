@@ -51,7 +51,7 @@ def lion(
         mask: As in `adamw`.
         moments: As in `scale_by_adam`, for the momentum.
 
-    Example:
+    Examples:
         >>> tx, weights = omp.lion(0.5, weight_decay=0.0, moments="int8"), jnp.array([3.0, -1e-9])
         >>> print(tx.update(weights, tx.init(weights), weights)[0])
         [-0.5  0.5]
@@ -64,12 +64,10 @@ def lion(
 
     def update(grads: PyTree, state: LionState, params: PyTree) -> tuple[PyTree, LionState]:
         checks.state_type("lion", state, LionState)
-        directions, momenta = Momenta(state.momenta, state.momentum_scales).step(
-            "Lion", form, _rule, rates, trainable(grads), state.lion_count
-        )
-        return replace(grads, directions), LionState(
-            optax.safe_increment(state.lion_count), *momenta
-        )
+        old, leaves = Momenta(state.momenta, state.momentum_scales), trainable(grads)
+        directions, momenta = old.step("Lion", form, _rule, rates, leaves, state.lion_count)
+        count = optax.safe_increment(state.lion_count)
+        return replace(grads, directions), LionState(count, *momenta)
 
     sign = optax.GradientTransformation(init, update)
     return on_wide_leaves("lion", descend(sign, learning_rate, weight_decay, mask))

@@ -67,7 +67,10 @@ def unscale(grads: Leaves, scale: jax.Array, wanted: jax.Array | None = None) ->
 def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
     """Divides the gradients by `scale`, in float32.
 
-    Example:
+    Args:
+        scale: What `scale_loss` and `scale_gradient` multiply with. A power of two is exact.
+
+    Examples:
         >>> tx, grads = omp.static_loss_scale(1024.0), jnp.array([512], jnp.float16)
         >>> tx.update(grads, tx.init(grads))[0]
         Array([0.5], dtype=float32)
@@ -116,7 +119,7 @@ def dynamic_loss_scale(
             momentum still moves the weights. "nan" makes a later `mixed_precision` or
             `optax.apply_if_finite` skip exactly. As `loss_scale=`, the wrapper skips either way.
 
-    Example:
+    Examples:
         >>> tx, grads = omp.dynamic_loss_scale(1024), jnp.array([jnp.inf])
         >>> updates, state = tx.update(grads, tx.init(grads))
         >>> print(updates, state.loss_scale)
@@ -135,9 +138,8 @@ def dynamic_loss_scale(
     backoff = checks.number("backoff_factor", backoff_factor, lambda x: 0 < x <= 1, "in (0, 1]")
     interval = checks.count("growth_interval", growth_interval)
     patience = checks.count("hysteresis", hysteresis)
-    fill = (
-        0.0 if checks.choice("on_overflow", on_overflow, ("zeros", "nan")) == "zeros" else jnp.nan
-    )
+    checks.choice("on_overflow", on_overflow, ("zeros", "nan"))
+    fill = 0.0 if on_overflow == "zeros" else jnp.nan
 
     def init(params: PyTree) -> DynamicScaleState:
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)

@@ -131,9 +131,8 @@ class _Step:
             form, update = self.formats.get(path), updates.get(path)
             if form is None:
                 still = -jnp.zeros_like(weight)
-                wide_updates[path] = (
-                    still if update is None else select(run, _like(update, weight), still)
-                )
+                step = still if update is None else _like(update, weight)
+                wide_updates[path] = select(run, step, still)
             elif update is None:
                 moved[path] = form.unmoved(weight, self.kept[path])
             else:
@@ -258,7 +257,10 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
     masters. Make this the last link: a later one would change updates that the masters have
     already taken.
 
-    Example:
+    Args:
+        inner: The optimizer. It sees float32 gradients and weights.
+
+    Examples:
         >>> tx, weights = omp.fp32_master(optax.sgd(2**-10)), jnp.ones(1, jnp.bfloat16)
         >>> updates, state = tx.update(weights, tx.init(weights), weights)
         >>> print(optax.apply_updates(weights, updates), state.masters)

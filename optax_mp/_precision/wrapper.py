@@ -117,7 +117,7 @@ def mixed_precision(
             are not averaged.
         seed: Seeds stochastic rounding.
 
-    Example:
+    Examples:
         >>> tx = omp.mixed_precision(optax.sgd(0.5), loss_scale=omp.dynamic_loss_scale(8))
         >>> weights = jnp.ones(1, jnp.float16)
         >>> state = tx.init(weights)

@@ -1,1 +1,1 @@
-"""Reports on faults, memory and the gradients' range."""
+"""Reports on faults, memory, dtypes and the gradients' range."""

@@ -72,7 +72,7 @@ def last_overflow(state: Any, params: PyTree) -> list[str]:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The parameters, for their paths.
 
-    Example:
+    Examples:
         >>> tx, params = omp.mixed_precision(optax.sgd(0.1)), {"a": 1.0, "b": 1.0}
         >>> _, state = tx.update({"a": 1.0, "b": jnp.inf}, tx.init(params), params)
         >>> omp.last_overflow(state, params)
@@ -112,7 +112,12 @@ def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None
     The message has the scale, the leaves at fault and what to try. Like `scale_loss`, it also
     checks the order of the links. Call it every few hundred steps, as it waits for the device.
 
-    Example:
+    Args:
+        state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+        params: The parameters, for their paths.
+        max_skipped_in_a_row: The number of skips that counts as a stall.
+
+    Examples:
         >>> tx, params = omp.mixed_precision(optax.sgd(0.1)), {"w": 1.0}
         >>> _, state = tx.update({"w": jnp.nan}, tx.init(params), params)
         >>> try:

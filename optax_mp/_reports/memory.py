@@ -13,7 +13,15 @@ from optax_mp._core.trees import PyTree, trainable
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport(Report):
-    """Bytes over all devices. Gradients, activations and temporaries are not counted."""
+    """Bytes over all devices. Gradients, activations and temporaries are not counted.
+
+    Attributes:
+        parameters: The number of floating elements among the weights.
+        weights: The stored weights.
+        masters: Float32 masters, or their remainders.
+        moments: The optimizer's moments, with their scales.
+        rest: Accumulators, averages and counts.
+    """
 
     parameters: int
     weights: int
@@ -23,10 +31,12 @@ class MemoryReport(Report):
 
     @property
     def total(self) -> int:
+        """The bytes of all four parts."""
         return self.weights + self.masters + self.moments + self.rest
 
     @property
     def bytes_per_parameter(self) -> float:
+        """`total` over `parameters`."""
         return self.total / self.parameters if self.parameters else 0.0
 
     def _table(self) -> Table:
@@ -49,7 +59,7 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
             the scalars and `MultiSteps`' accumulator as the rest.
         params: Arrays, or the result of `jax.eval_shape`.
 
-    Example:
+    Examples:
         >>> weights = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
         >>> tx = omp.mixed_precision(omp.adamw(1e-3, moments="int8"), master="stochastic")
         >>> round(omp.memory_report(tx, weights).bytes_per_parameter, 1)
@@ -59,9 +69,8 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
     held = holdings(state, trainable(params))
 
     def bytes_of(role: Role) -> int:
-        return _bytes(
-            [x for x in jax.tree.leaves(state) if id(x) in held and held[id(x)].role is role]
-        )
+        listed = [x for x in jax.tree.leaves(state) if id(x) in held]
+        return _bytes([x for x in listed if held[id(x)].role is role])
 
     masters, moments = bytes_of(Role.MASTER), bytes_of(Role.MOMENT)
     count = sum(x.size for x in trainable(params).values())

@@ -39,15 +39,25 @@ def _equations(program: Program, trips: int = 1) -> Iterator[tuple[Equation, int
             yield from _equations(inner, trips * length)
 
 
-def _product(equation: Equation, trips: int) -> Product:
-    left, right, result = (x.aval for x in (*equation.invars, *equation.outvars))
+def _kind_and_terms(equation: Equation) -> tuple[str, int]:
+    """What a product is, and how many multiplications it takes."""
+    left, right, result = (x.aval for x in (*equation.invars[:2], *equation.outvars))
+    if equation.primitive.name == "ragged_dot_general":
+        numbers = equation.params["ragged_dot_dimension_numbers"]
+        (_, summed), (_, batch) = numbers.dot_dimension_numbers
+        taken = *summed, *batch, *numbers.rhs_group_dimensions
+        columns = math.prod(size for axis, size in enumerate(right.shape) if axis not in taken)
+        return "ragged product", left.size * columns
     numbers = equation.params["dimension_numbers"]
     if equation.primitive.name == "dot_general":
-        kind, terms = "product", math.prod(left.shape[axis] for axis in numbers[0][0])
-    else:
-        kind, terms = "convolution", right.size // max(right.shape[numbers.rhs_spec[0]], 1)
-    dtypes = left.dtype.name, right.dtype.name, result.dtype.name
-    return Product(jaxprs.source_line(equation), kind, dtypes, 2 * terms * result.size * trips)
+        return "product", result.size * math.prod(left.shape[axis] for axis in numbers[0][0])
+    return "convolution", result.size * (right.size // max(right.shape[numbers.rhs_spec[0]], 1))
+
+
+def _product(equation: Equation, trips: int) -> Product:
+    kind, terms = _kind_and_terms(equation)
+    left, right, result = (x.aval.dtype.name for x in (*equation.invars[:2], *equation.outvars))
+    return Product(jaxprs.source_line(equation), kind, (left, right, result), 2 * terms * trips)
 
 
 def _risk(equation: Equation, sums: set[int]) -> str | None:
@@ -63,7 +73,12 @@ def _risk(equation: Equation, sums: set[int]) -> str | None:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class PrecisionReport(Report):
-    """What `precision_report` found."""
+    """What `precision_report` found.
+
+    Attributes:
+        products: Each product or convolution, with its `source`, `kind`, `dtypes` and `operations`.
+        risks: Each float16 square, power, sum or exponential, with its `source` and `kind`.
+    """
 
     products: list[Product]
     risks: list[Risk]
@@ -78,9 +93,10 @@ class PrecisionReport(Report):
 
     def _table(self) -> Table:
         rows = [(x.source, x.kind, "float16", "may overflow") for x in self.risks]
-        for x in sorted(
+        float32_first = sorted(
             self.products, key=lambda x: ("float32" not in x.dtypes[:2], -x.operations)
-        ):
+        )
+        for x in float32_first:
             dtypes = "{} × {} → {}".format(*x.dtypes)
             rows.append((x.source, x.kind, dtypes, f"{self._share(x.operations):.1%}"))
         summary = (
@@ -95,7 +111,12 @@ def precision_report(fn: Callable, *args: Any, **kwargs: Any) -> PrecisionReport
 
     Nothing runs. For the backward pass too, pass `jax.grad(fn)`.
 
-    Example:
+    Args:
+        fn: Any function, under `autocast` or not.
+        *args: Its arguments. An array may be a `jax.ShapeDtypeStruct`.
+        **kwargs: Its keyword arguments.
+
+    Examples:
         >>> weights, x = jnp.ones((4, 4), jnp.float16), jnp.ones(4)
         >>> omp.precision_report(jnp.dot, weights, x).share(jnp.float32)
         1.0

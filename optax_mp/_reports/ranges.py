@@ -132,7 +132,7 @@ def range_report(
         dtype: The dtype that they are meant to fit.
         scale: The loss scale to try.
 
-    Example:
+    Examples:
         >>> report = omp.range_report({"w": jnp.array([1e-9, 1e-3, 0.0])})
         >>> report.underflow, report.suggested_scale == 2**22
         (0.5, True)

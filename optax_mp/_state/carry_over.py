@@ -98,9 +98,9 @@ class _Carrier:
         if isinstance(link, ADAMS):
             return self._fill_adam(link, counterpart, sources)
         if isinstance(link, EmaState):
-            link = _refilled(
-                link, link._replace(average=replace(link.average, self._survivors(self.masters)))
-            )
+            # Without an old average, it starts from the masters.
+            average = replace(link.average, self._survivors(self.masters))
+            link = _refilled(link, link._replace(average=average))
         done: set[str] = set()
         if isinstance(link, MasterState):
             link, done = self._fill_masters(link), {"masters"}
@@ -220,7 +220,7 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
         new_params: The parameters from now on. A master is taken over only where the new weight
             is still its rounding.
 
-    Example:
+    Examples:
         >>> tx, old = omp.adamw(0.1), {"body": jnp.ones(2)}
         >>> _, state = tx.update(old, tx.init(old), old)
         >>> new = old | {"adapter": jnp.zeros(3)}

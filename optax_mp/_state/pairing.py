@@ -87,9 +87,8 @@ def counterparts(old_links: list[Link], new_links: list[Link]) -> list[Link | No
         free = _old_group(new_links[indices[0]], kin) if kin else []
         if len(free) != len(indices):  # a link was added or removed: an unchanged chain goes first
             for index in indices:
-                same = (
-                    i for i, old in enumerate(free) if old.neighbours == new_links[index].neighbours
-                )
+                neighbours = new_links[index].neighbours
+                same = (i for i, old in enumerate(free) if old.neighbours == neighbours)
                 if (place := next(same, None)) is not None:
                     found[index] = free.pop(place)
         for index, old in zip([i for i in indices if found[i] is None], free):

@@ -29,7 +29,7 @@ def scale_loss(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
         loss: The loss.
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
 
-    Example:
+    Examples:
         >>> omp.scale_loss(jnp.float16(3), omp.dynamic_loss_scale().init(()))
         Array(196608., dtype=float32)
     """
@@ -39,7 +39,11 @@ def scale_loss(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
 def scale_gradient(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
     """Like `scale_loss`, but scales the derivative alone: the value stays the true loss.
 
-    Example:
+    Args:
+        loss: The loss.
+        state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+
+    Examples:
         >>> state = omp.static_loss_scale(8.0).init(())
         >>> print(*jax.value_and_grad(lambda x: omp.scale_gradient(x * x, state))(3.0))
         9.0 48.0
@@ -57,7 +61,7 @@ def unscale(grads: PyTree, state: Any) -> PyTree:
         grads: Gradients of a loss that was scaled by `state`.
         state: That state, from before the update, or a `TrainState` or `nnx.Optimizer` with it.
 
-    Example:
+    Examples:
         >>> omp.unscale(jnp.array([512], jnp.float16), omp.static_loss_scale(1024.0).init(()))
         Array([0.5], dtype=float32)
     """

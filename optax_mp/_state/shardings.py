@@ -25,7 +25,7 @@ def state_shardings(
         params: Arrays, or `jax.ShapeDtypeStruct`s with shardings.
         memory_kind: Where the large arrays lie. "pinned_host" keeps them off the device.
 
-    Example:
+    Examples:
         >>> tx, params = omp.fp32_master(omp.adamw(1e-3)), jnp.ones(8, jnp.bfloat16)
         >>> state = jax.jit(tx.init, out_shardings=omp.state_shardings(tx, params))(params)
         >>> state.masters.sharding == params.sharding
@@ -50,9 +50,9 @@ def state_shardings(
         weight = None if owner is None else leaves.get(owner)
         if weight is None or not isinstance(weight.sharding, NamedSharding):
             return everywhere
-        return (
-            weight.sharding if array.shape == weight.shape else fitted(weight.sharding, array.shape)
-        )
+        if array.shape == weight.shape:
+            return weight.sharding
+        return fitted(weight.sharding, array.shape)
 
     def in_its_memory(array: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
         if memory_kind is None or array.size < _LEAST_MOVED:

@@ -80,7 +80,7 @@ def stats(state: Any) -> dict[str, jax.Array]:
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
 
-    Example:
+    Examples:
         >>> tx, grads = omp.clip_by_global_norm(1.0), jnp.array([3.0, 4.0])
         >>> {k: v.item() for k, v in omp.stats(tx.update(grads, tx.init(grads))[1]).items()}
         {'grad_norm': 5.0, 'clipped': True, 'clipped_total': 1}
@@ -129,7 +129,7 @@ def keep_if_skipped(state: Any, new: PyTree, old: PyTree) -> PyTree:
         new: A tree as this batch left it.
         old: The same tree from before this batch. With NNX, a copy: variables change in place.
 
-    Example:
+    Examples:
         >>> tx = omp.mixed_precision(optax.sgd(0.1))
         >>> _, state = tx.update(jnp.inf, tx.init(1.0), 1.0)
         >>> print(omp.keep_if_skipped(state, new=jnp.array(jnp.nan), old=jnp.array(2.0)))

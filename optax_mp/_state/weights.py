@@ -56,7 +56,7 @@ def master_params(state: Any, params: PyTree) -> PyTree:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The stored weights.
 
-    Example:
+    Examples:
         >>> weights = jnp.ones(2, jnp.bfloat16)
         >>> omp.master_params(omp.fp32_master(optax.sgd(0.1)).init(weights), weights)
         Array([1., 1.], dtype=float32)
@@ -75,7 +75,7 @@ def ema_params(state: Any, params: PyTree) -> PyTree:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The stored weights.
 
-    Example:
+    Examples:
         >>> weights = jnp.ones(1, jnp.bfloat16)
         >>> omp.ema_params(omp.track_ema(0.99).init(weights), weights)
         Array([1.], dtype=float32)
@@ -113,7 +113,7 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
         params: The stored weights, which give the dtypes and shardings.
         masters: The new weights, with the paths and shapes of `params`.
 
-    Example:
+    Examples:
         >>> weights = jnp.zeros(1, jnp.bfloat16)
         >>> state = omp.fp32_master(optax.sgd(0.1)).init(weights)
         >>> weights, state = omp.with_master_params(state, weights, jnp.array([1.001]))
@@ -151,12 +151,7 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
     return params, state
 
 
-def cast(
-    tree: PyTree,
-    dtype: jax.typing.DTypeLike,
-    *,
-    keep: checks.Keep = None,
-) -> PyTree:
+def cast(tree: PyTree, dtype: jax.typing.DTypeLike, *, keep: checks.Keep = None) -> PyTree:
     """Casts the floating arrays of `tree` to `dtype`.
 
     Args:
@@ -166,7 +161,7 @@ def cast(
         keep: The paths to leave alone: one or more regular expressions that are searched in the
             path, or a function of the path. An expression that matches nothing is refused.
 
-    Example:
+    Examples:
         >>> tree = {"dense": jnp.ones(2), "norm": jnp.ones(2)}
         >>> print(*(x.dtype for x in omp.cast(tree, jnp.bfloat16, keep="norm").values()))
         bfloat16 float32

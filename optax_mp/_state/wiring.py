@@ -49,7 +49,7 @@ def inner_state(state: Any) -> PyTree:
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
 
-    Example:
+    Examples:
         >>> print(omp.inner_state(omp.mixed_precision(optax.scale_by_adam()).init(1.0)).count)
         0
     """

@@ -51,6 +51,30 @@ def test_a_long_product_sums_in_float32_and_so_do_a_scans_gradients():
     assert jax.grad(omp.autocast(repeated))(ones[:1]) == 4096
 
 
+@pytest.mark.parametrize("dtype", [bf16, f16])
+def test_a_lookup_sums_its_gradient_in_float32_and_fills_in_float32(dtype):
+    table, tokens = jnp.ones((2, 1), dtype), jnp.zeros(4096, int)
+    lookup = omp.autocast(lambda table, tokens: table[tokens], dtype)
+    for fn in (lookup, jax.vmap(lookup, (None, 0))):
+        assert jax.grad(lambda table, fn=fn: fn(table, tokens).sum())(table)[0] == 4096
+    beyond = omp.autocast(lambda x: x.at[jnp.array([9])].get(mode="fill", fill_value=-1e30), dtype)
+    assert beyond(table) == np.float32(-1e30)
+
+
+def test_a_ragged_product_is_lowered_and_reported():
+    def experts(x, w):
+        return lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([1, 3]))
+
+    check_against_float32(experts, [f16, bf16])
+    report = omp.precision_report(jax.grad(lambda *a: experts(*a).sum(), (0, 1)), X, W)
+    assert [p.operations for p in report.products] == [2 * 4 * 8 * 8] * 3
+
+
+def test_a_kept_product_has_the_users_line():
+    report = omp.precision_report(lambda: omp.keep_float32(jnp.dot)(X, W))
+    assert "test_autocast.py" in report.products[0].source
+
+
 def test_16_bit_arguments_stand_for_float32_ones():
     def rms_norm(x, w):
         return ((x @ w) * lax.rsqrt(jnp.mean((x @ w) ** 2))).sum()

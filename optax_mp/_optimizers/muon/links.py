@@ -173,9 +173,14 @@ def orthogonalize(
     coefficients: Coefficients = "keller",
     dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Applies `newton_schulz`, with these arguments, to each leaf of rank 2 or more.
+    """Applies `newton_schulz` to each leaf of rank 2 or more.
 
-    Example:
+    Args:
+        steps: As in `newton_schulz`.
+        coefficients: As in `newton_schulz`.
+        dtype: As in `newton_schulz`.
+
+    Examples:
         >>> tx, grads = omp.orthogonalize(coefficients="polar_express", steps=8), 300 * jnp.eye(2)
         >>> print(tx.update(grads, tx.init(grads))[0].round(3).diagonal())
         [1. 1.]
@@ -207,8 +212,7 @@ def scale_by_muon(
     """Muon's direction (Jordan et al., 2024), for matrices `(..., in, out)`.
 
     With `buf = momentum * buf + g`, it is `orthogonalize(g + momentum * buf)` times the shape
-    factor. Vectors and scalars get the momentum alone. `steps`, `coefficients` and `dtype` are
-    those of `newton_schulz`.
+    factor. Vectors and scalars get the momentum alone.
 
     Args:
         momentum: The decay of `buf`.
@@ -218,8 +222,11 @@ def scale_by_muon(
         normuon: Evens out the output units by a second moment with decay 0.95, and keeps each
             matrix's RMS (NorMuon, Li et al., 2025).
         moments: As in `scale_by_adam`, for `buf`.
+        steps: As in `newton_schulz`.
+        coefficients: As in `newton_schulz`.
+        dtype: As in `newton_schulz`.
 
-    Example:
+    Examples:
         >>> tx, grads = omp.scale_by_muon(coefficients="polar_express", steps=8), jnp.ones((1, 4))
         >>> print(tx.update(grads, tx.init(grads))[0].round(3))
         [[1. 1. 1. 1.]]

@@ -60,12 +60,15 @@ def muon(
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the hidden matrices, and AdamW for everything else.
 
-    `muon_routes` shows which leaf goes where. The arguments not listed here are those of
-    `scale_by_muon`.
+    `muon_routes` shows which leaf goes where.
 
     Args:
         learning_rate: Muon's rate: a number or a schedule.
+        momentum: As in `scale_by_muon`.
+        nesterov: As in `scale_by_muon`.
         weight_decay: Decoupled decay, for Muon's leaves alone.
+        scale: As in `scale_by_muon`.
+        normuon: As in `scale_by_muon`.
         adamw: The optimizer for the rest. None is `adamw` with no decay and the same `moments`,
             at 0.015 times `learning_rate` for `scale="spectral"`, and at the same rate for
             "match_adamw".
@@ -78,8 +81,12 @@ def muon(
             Only the matrices marked True decay.
         eps: Added to the Frobenius norm of the momentum, so that a matrix whose gradient stops
             comes to rest. None is 0.
+        moments: As in `scale_by_adam`.
+        steps: As in `newton_schulz`.
+        coefficients: As in `newton_schulz`.
+        dtype: As in `newton_schulz`.
 
-    Example:
+    Examples:
         >>> params = {"bias": jnp.ones(2), "kernel": jnp.eye(2)}
         >>> tx = omp.muon(0.02)
         >>> print(f"{tx.update(params, tx.init(params), params)[0]['bias'][0]:.4f}")

@@ -78,14 +78,14 @@ def _only(path: str) -> str:
     return repr(f"^{re.escape(path)}$")
 
 
+def _settling(path: str, argument: str) -> str:
+    value = 1 if argument == "stacked" else "adamw"
+    return f"{argument}={{{_only(path)}: {value!r}}}"
+
+
 def warn_of_doubts(routes: Routes) -> None:
     lines = [
-        f"\n  {path} {routes[path].shape} looks like {x.sign}: "
-        + (
-            f"stacked={{{_only(path)}: 1}}"
-            if x.argument == "stacked"
-            else f"route={{{_only(path)}: 'adamw'}}"
-        )
+        f"\n  {path} {routes[path].shape} looks like {x.sign}: {_settling(path, x.argument)}"
         for path, x in routes.doubts.items()
     ]
     if len(lines) > _DOUBTS_SHOWN:
@@ -173,23 +173,18 @@ class Router(NamedTuple):
         leaves = {}
         for path, shape in shapes.items():
             if path in routed:
-                fold, kind = (
-                    self._chosen(path, shape, rest, routed[path]),
-                    f"route {routed[path]!r}",
-                )
+                fold = self._chosen(path, shape, rest, routed[path])
+                kind = f"route {routed[path]!r}"
             else:
                 fold, kind = self._default(path, shape, rest)
             leaves[path] = Leaf(shape, depths[path], fold, kind)
         cuts = self._cuts(leaves)
-        doubts = {
-            p: doubt(p, leaves) for p, x in leaves.items() if x.fold and p not in routed | cuts
-        }
-        return Routes(
-            {
-                p: Route(x.shape, x.fold, x.kind, cuts.get(p, ()), doubts.get(p))
-                for p, x in leaves.items()
-            }
-        )
+        settled = routed.keys() | cuts.keys()
+        routes = {}
+        for path, leaf in leaves.items():
+            sign = None if leaf.fold is None or path in settled else doubt(path, leaves)
+            routes[path] = Route(leaf.shape, leaf.fold, leaf.kind, cuts.get(path, ()), sign)
+        return Routes(routes)
 
     def _depths(self, shapes: defaults.Shapes) -> dict[str, int]:
         depths = dict.fromkeys(shapes, 0)
@@ -240,9 +235,8 @@ class Router(NamedTuple):
         cuts = {}
         folds = {path: x.fold for path, x in leaves.items() if x.fold is not None}
         for path, pattern in _first_matches("split", self.split, folds).items():
-            cuts[path] = Pieces.checked(
-                path, leaves[path].shape, folds[path], self.split[pattern]
-            ).lengths
+            pieces = Pieces.checked(path, leaves[path].shape, folds[path], self.split[pattern])
+            cuts[path] = pieces.lengths
         return cuts
 
 
@@ -273,7 +267,7 @@ def muon_routes(
         split: The number of equal pieces, or their sizes, to cut a fused kernel's output axis
             into. Each is orthogonalized and scaled as a matrix of its own.
 
-    Example:
+    Examples:
         >>> params = {"embed": jnp.ones((9, 4)), "experts": jnp.ones((2, 4, 8))}
         >>> [str(r) for r in omp.muon_routes(params, stacked={"experts": 1}).values()]
         ['adamw', 'muon 4×8, 2 of them']
