@@ -6,6 +6,7 @@ make narrow values. Moving data keeps them narrow, and everything else gets floa
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from optax_mp._autocast import jaxprs
 from optax_mp._autocast.arguments import trace
 from optax_mp._autocast.jaxprs import Equation, Program
 from optax_mp._autocast.products import KEPT_SCOPE, Policy
+from optax_mp._numerics.rounding import straight_through
 
 # These move elements, each to one place, and compute nothing. A lookup is not among them: it may
 # read a row many times, and its derivative must sum those in float32.
@@ -58,6 +60,16 @@ class _Values:
         ]
 
 
+def _look_up(equation: Equation, values: _Values) -> jax.Array:
+    """A gather with float32's derivative. A TPU would copy a whole table to read it in float32."""
+    (wide,) = jaxprs.bind(equation, list(map(values.as_traced, equation.invars)))
+    fill = equation.params["fill_value"]
+    if fill is not None and not math.isnan(fill):  # it may not fit 16 bits
+        return wide
+    (narrow,) = jaxprs.bind(equation, list(map(values.stored, equation.invars)))
+    return straight_through(wide, narrow.astype(wide.dtype))
+
+
 @dataclasses.dataclass
 class Interpreter:
     """For one call. A program that is met several times, such as a layer's, is rewritten once."""
@@ -93,6 +105,8 @@ class Interpreter:
         name, atoms = equation.primitive.name, equation.invars
         if name in _MOVES:
             return jaxprs.bind(equation, list(map(values.stored, atoms)))
+        if name == "gather" and _is_narrow(values.stored(atoms[0]), atoms[0]):
+            return [_look_up(equation, values)]
         if self._matters(equation):
             if name in jaxprs.PRODUCTS and self.policy.lowers(equation):
                 return [self.policy.product(equation, *map(values.stored, atoms))]

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import chex
 import jax
@@ -57,6 +58,7 @@ def test_a_lookup_sums_its_gradient_in_float32_and_fills_in_float32(dtype):
     lookup = omp.autocast(lambda table, tokens: table[tokens], dtype)
     for fn in (lookup, jax.vmap(lookup, (None, 0))):
         assert jax.grad(lambda table, fn=fn: fn(table, tokens).sum())(table)[0] == 4096
+    assert re.search(r"16\[4096,1\] = gather", str(jax.make_jaxpr(lookup)(table, tokens)))
     beyond = omp.autocast(lambda x: x.at[jnp.array([9])].get(mode="fill", fill_value=-1e30), dtype)
     assert beyond(table) == np.float32(-1e30)
 
