@@ -18,7 +18,7 @@ _SHOWN = {
     "stochastic": ("stochastic", (0, -18, "center")),
     "remainder, bfloat16 moments": ("remainder,\nbfloat16", (0, -30, "center")),
     "stochastic, bfloat16 moments": ("stochastic,\nbfloat16", (0, -30, "center")),
-    "stochastic, int8 moments": ("stochastic, 8 bits\n(TPU: int8_columns)", (0, -30, "center")),
+    "stochastic, int8 moments": ("stochastic, 8 bits\n(TPU: int8_columns)", (0, 24, "center")),
 }
 _ON_TPU = {"stochastic, int8 moments": "stochastic, int8_columns"}
 
