@@ -54,16 +54,25 @@ bench: $(VENV)/.has-bench
 
 # The compilers are pinned, and take 2 GB, so they get an environment of their own.
 accelerators:
-	@if make --no-print-directory $(COMPILERS)/.installed; then \
-		$(COMPILERS)/bin/python -m benchmarks.accelerators $(ARGS); \
-	else \
-		echo "Skipped: the GPU and TPU compilers could not be installed. They need x86-64 Linux."; \
-	fi
+	@platforms=; \
+	for platform in H100 TPU; do \
+		if make --no-print-directory $(COMPILERS)/.compiles-$$platform; then \
+			platforms="$$platforms $$platform"; \
+		else \
+			echo "Skipped the $$platform: its compiler could not be installed, for the reason above."; \
+		fi; \
+	done; \
+	[ -z "$$platforms" ] || \
+		$(COMPILERS)/bin/python -m benchmarks.accelerators --platforms $$platforms $(ARGS)
 
-$(COMPILERS)/.installed: benchmarks/accelerators/requirements.txt
-	python=$$(.ci/python 3.13 $(COMPILERS)-python) && "$$python" -m venv $(COMPILERS)
+PINS := benchmarks/accelerators/requirements
+
+$(COMPILERS)/.compiles-%: $(PINS)/%.txt $(PINS)/common.txt | $(COMPILERS)/bin/python
 	$(COMPILERS)/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
+
+$(COMPILERS)/bin/python:
+	python=$$(.ci/python 3.13 $(COMPILERS)-python) && "$$python" -m venv $(COMPILERS)
 
 finetune: $(VENV)/.has-finetune
 	$(RUN) examples.finetune $(ARGS)
