@@ -101,9 +101,10 @@ def plot_gaps(axes: Any, curves: dict[str, dict[int, float]], baseline: dict[int
     """Each validation loss against float32's. The losses themselves would hide each other."""
     axes.axhspan(-0.5, 0.5, color="0.9", label="within 0.5%")
     axes.axhline(0, color="k", linewidth=0.8)
-    for name, losses in curves.items():
+    for index, (name, losses) in enumerate(curves.items()):
         gaps = [100 * (loss / baseline[step] - 1) for step, loss in losses.items()]
-        axes.plot(list(losses), gaps, ".-", label=name)
+        style = ".-" if index < 10 else "x--"  # the colours repeat after ten
+        axes.plot(list(losses), gaps, style, label=name)
     axes.set_yscale("symlog", linthresh=0.5)
     axes.set_yticks([-0.5, -0.25, 0, 0.25, 0.5, 1, 2, 5, 10])
     axes.yaxis.set_major_formatter("{x:g}%")

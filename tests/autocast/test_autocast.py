@@ -52,6 +52,11 @@ def test_a_long_product_sums_in_float32_and_so_do_a_scans_gradients():
     assert jax.grad(omp.autocast(repeated))(ones[:1]) == 4096
 
 
+def test_the_gradients_of_a_values_many_readers_are_summed_in_float32():
+    read_often = omp.autocast(lambda w: sum(w for _ in range(320)))
+    assert jax.grad(read_often)(arr(1, bf16)) == 320  # a sum in bfloat16 stops at 256
+
+
 @pytest.mark.parametrize("dtype", [bf16, f16])
 def test_a_lookup_sums_its_gradient_in_float32_and_fills_in_float32(dtype):
     table, tokens = jnp.ones((2, 1), dtype), jnp.zeros(4096, int)
@@ -293,6 +298,13 @@ def test_float8_operands_zeros_and_overflows():
     assert not IN_FLOAT8(0 * x, w).any()
     for bad in (INF, NAN):
         assert not np.isfinite(IN_FLOAT8(x.at[0, 0, 0].set(bad), w)).all()
+
+
+def test_a_large_product_with_batch_axes_stays_in_16_bits():
+    x = jnp.ones((2, 64, 64))
+    batched = omp.autocast(jnp.matmul, products="float8")
+    assert omp.precision_report(batched, x, x).share(bf16) == 1
+    chex.assert_trees_all_equal(batched(x, x), 64 * x)
 
 
 def test_the_report_worked_out_on_paper():

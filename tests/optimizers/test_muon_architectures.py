@@ -190,6 +190,12 @@ def test_with_less_said_no_other_leaf_reaches_muon_in_silence(model, framework, 
         assert set(routes.doubts) == set(routes.folds) - hidden(model, params)
 
 
+@pytest.mark.parametrize("shape", [(D, 1), (1, D)])
+def test_a_single_row_or_column_is_doubtful(shape):
+    params = {"value": {"kernel": jax.ShapeDtypeStruct(shape, "float32")}}
+    assert "doubtful: a single row or column" in str(omp.muon_routes(params))
+
+
 def test_init_warns_once_with_the_paths_and_the_remedies_and_the_table_marks_them():
     params = parameters("mamba", "linen", True)
     route = {"_proj/kernel": "muon", "A_log": "adamw"}
