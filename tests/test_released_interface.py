@@ -8,17 +8,21 @@ import pytest
 import optax_mp as omp
 from tests.released_interface import describe
 
-RELEASED = json.loads((Path(__file__).parent / "released_0_1_0.json").read_text())
+RELEASED = [
+    pytest.param(name, description, id=f"{file.stem}-{name}")
+    for file in sorted(Path(__file__).parent.glob("released_*.json"))
+    for name, description in json.loads(file.read_text()).items()
+]
 
 
 def by_position(arguments):
     return [name for name, kind, _ in arguments if kind == "POSITIONAL_OR_KEYWORD"]
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_released_calls_still_bind(name):
+@pytest.mark.parametrize(("name", "then"), RELEASED)
+def test_released_calls_still_bind(name, then):
     assert name in omp.__all__
-    then, now = RELEASED[name], describe(getattr(omp, name))
+    now = describe(getattr(omp, name))
     assert now.get("fields") == then.get("fields")
     for call, old in then["calls"].items():
         new = now["calls"][call]

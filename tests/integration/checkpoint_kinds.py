@@ -62,6 +62,13 @@ KINDS = {
         transposed(omp.adamw(RATE, moments="int8_columns", pack_below=20))
     ),
     "lion": omp.mixed_precision(omp.lion(RATE, moments="int8")),
+    "bfloat16-adamw": omp.mixed_precision(
+        omp.adamw(RATE, moments="bfloat16", pack_below=20), master="stochastic"
+    ),
+    "lion-float32": omp.mixed_precision(omp.lion(RATE)),
+    "lion-bfloat16": omp.mixed_precision(omp.lion(RATE, moments="bfloat16")),
+    "lion-int8-columns": omp.mixed_precision(transposed(omp.lion(RATE, moments="int8_columns"))),
+    "muon-int8-columns": omp.mixed_precision(transposed(omp.muon(RATE, moments="int8_columns"))),
     "compressed": omp.mixed_precision(omp.compress_state(optax.adamw(RATE))),
     # These hold every argument with a numeric default, so a new one would change their state.
     "injected-adamw": omp.mixed_precision(
@@ -69,6 +76,11 @@ KINDS = {
         loss_scale=optax.inject_hyperparams(omp.dynamic_loss_scale)(8.0),
     ),
     "injected-muon": omp.mixed_precision(optax.inject_hyperparams(omp.muon)(RATE)),
+    "injected-lion-ema": omp.mixed_precision(
+        optax.chain(
+            optax.inject_hyperparams(omp.lion)(RATE), optax.inject_hyperparams(omp.track_ema)(0.9)
+        )
+    ),
 }
 
 
