@@ -4,6 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 
 COMPILERS ?= .venv-compilers
+PLATFORMS ?= H100
 
 .PHONY: demo test test-jax lint docs bench accelerators finetune
 
@@ -53,17 +54,9 @@ bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.soak
 
 # The compilers are pinned, and take 2 GB, so they get an environment of their own.
-accelerators:
-	@platforms=; \
-	for platform in H100 TPU; do \
-		if make --no-print-directory $(COMPILERS)/.compiles-$$platform; then \
-			platforms="$$platforms $$platform"; \
-		else \
-			echo "Skipped the $$platform: its compiler could not be installed, for the reason above."; \
-		fi; \
-	done; \
-	[ -z "$$platforms" ] || \
-		$(COMPILERS)/bin/python -m benchmarks.accelerators --platforms $$platforms $(ARGS)
+# `make accelerators PLATFORMS="H100 TPU"` installs and runs the TPU's too.
+accelerators: $(PLATFORMS:%=$(COMPILERS)/.compiles-%)
+	$(COMPILERS)/bin/python -m benchmarks.accelerators --platforms $(PLATFORMS) $(ARGS)
 
 PINS := benchmarks/accelerators/requirements
 

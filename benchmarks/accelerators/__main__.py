@@ -21,9 +21,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make accelerators ARGS=", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument(
-        "--platforms", nargs="+", choices=compilers.PLATFORMS, default=compilers.PLATFORMS
-    )
+    parser.add_argument("--platforms", nargs="+", choices=compilers.PLATFORMS, default=["H100"])
     parser.add_argument("--check", action="store_true", help="only the figures that have a bound")
     parser.add_argument("--plot", type=Path, default=Path("out/memory.png"))
     args = parser.parse_args()
