@@ -10,6 +10,7 @@ from optax_mp._clipping.limits import (
     clip_by_value,
 )
 from optax_mp._clipping.spikes import SpikeState, clip_spikes
+from optax_mp._core.warn import MixedPrecisionWarning
 from optax_mp._formats.adam_store import AdamState
 from optax_mp._formats.layout import Layout, layout
 from optax_mp._numerics.newton_schulz import newton_schulz
@@ -53,6 +54,7 @@ __all__ = [
     "MasterState",
     "MemoryReport",
     "MixedPrecisionState",
+    "MixedPrecisionWarning",
     "MuonState",
     "PrecisionReport",
     "RangeReport",

@@ -9,6 +9,16 @@ f16, bf16, f32 = jnp.float16, jnp.bfloat16, jnp.float32
 INF, NAN = float("inf"), float("nan")
 
 
+# Under a plain `jit`, a CPU's compiler drops the rounding of a product's result. It takes both.
+rounding_jit = functools.partial(
+    jax.jit,
+    compiler_options={
+        "xla_allow_excess_precision": False,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    },
+)
+
+
 def arr(values, dtype=f32):
     return jnp.asarray(np.asarray(values, np.float64).astype(dtype))
 

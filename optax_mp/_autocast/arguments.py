@@ -1,103 +1,175 @@
-"""Tracing a function on what users pass: trees with leaves that are not arrays, and NNX modules."""
+"""Tracing a function on what users pass: trees with leaves that are not arrays, and NNX objects."""
 
-import sys
-from collections.abc import Callable, Sequence
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_mp._autocast import modules, wrappers
+from optax_mp._autocast.graph import Call, Origin, Site, Value
 from optax_mp._autocast.jaxprs import Program
-from optax_mp._core.trees import PyTree
+from optax_mp._autocast.rules import SIXTEEN_BITS
+from optax_mp._core.trees import PyTree, by_path
+
+_CLOSED_OVER_MODULE = (
+    "optax_mp traces the function, as jit does, so it can't change an NNX object that it only "
+    "closes over. Pass the object as an argument."
+)
+_CLOSED_OVER_ARRAY = (
+    "Under autocast a 16-bit argument stands for a float32 one, and here it meets an array that "
+    "keeps its 16 bits: one that the function closes over, or casts. Pass that array, such as a "
+    "frozen kernel, as an argument too, or cast it with .astype(x.dtype)."
+)
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     return (
         isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
         and x.dtype != jax.dtypes.float0
     )
 
 
-def _parted(
-    tree: PyTree, wanted: Callable[[Any], bool]
-) -> tuple[list[Any], Callable[[Sequence], PyTree]]:
-    """The `wanted` nodes of `tree`, and a function that puts others in their place."""
-    nodes, treedef = jax.tree.flatten(tree, is_leaf=wanted)
-    rest = [(wanted(x), None if wanted(x) else x) for x in nodes]
+def _parted(tree: PyTree) -> tuple[list[Any], Callable[[Sequence], PyTree]]:
+    """The arrays of `tree`, and a function that puts others in their place."""
+    leaves, treedef = jax.tree.flatten(tree)
+    rest = [(is_array(x), None if is_array(x) else x) for x in leaves]
 
-    def joined(parts: Sequence) -> PyTree:
-        given = iter(parts)
-        return jax.tree.unflatten(treedef, [next(given) if is_part else x for is_part, x in rest])
+    def joined(arrays: Sequence) -> PyTree:
+        given = iter(arrays)
+        return jax.tree.unflatten(treedef, [next(given) if taken else x for taken, x in rest])
 
-    return list(filter(wanted, nodes)), joined
-
-
-def _as_pure_function(call: tuple) -> tuple[Callable, PyTree, Callable]:
-    """`(fn, args, kwargs)` as a pure function, its input, and what turns its output into fn's.
-
-    NNX modules change in place, so their changes become a second output.
-    """
-    nnx: Any = sys.modules.get("flax.nnx")  # without it there is no such module to meet
-    kinds = () if nnx is None else (nnx.Module, nnx.Rngs)
-
-    def is_module(x: Any) -> bool:
-        return isinstance(x, kinds)
-
-    parts, with_parts = _parted(call, lambda x: is_module(x) or _is_array(x))
-    modules = list(filter(is_module, parts))
-    if not modules:
-        return lambda call: call[0](*call[1], **call[2]), call, lambda result: result
-    graph, state = nnx.split(modules)
-    arrays = list(filter(_is_array, parts))
-    dtypes = {path: getattr(x.get_value(), "dtype", None) for path, x in nnx.to_flat_state(state)}
-
-    def pure(inputs: PyTree) -> PyTree:
-        merged = nnx.merge(graph, inputs[0], copy=True)
-        before = {path: x.get_value() for path, x in nnx.to_flat_state(inputs[0])}
-        copies, given = iter(merged), iter(inputs[1])
-        fn, args, kwargs = with_parts([next(copies if is_module(x) else given) for x in parts])
-        result = fn(*args, **kwargs)
-        after = nnx.to_flat_state(nnx.state(merged))
-        changes = [
-            (path, jax.tree.map(lambda x, path=path: jnp.asarray(x, dtypes.get(path)), variable))
-            for path, variable in after
-            if variable.get_value() is not before.get(path)
-        ]
-        return result, nnx.from_flat_state(changes)
-
-    def finish(outputs: PyTree) -> PyTree:
-        nnx.update(modules, outputs[1])
-        return outputs[0]
-
-    return pure, (state, arrays), finish
+    return list(filter(is_array, leaves)), joined
 
 
 class Traced(NamedTuple):
     program: Program
     inputs: list[Any]
     finish: Callable[[Sequence], PyTree]  # from the program's results to the function's
+    origins: Sequence[Origin] = ()
+
+    def graph(self) -> Call:
+        return Call(self.program, list(map(Value, self.origins)), Site())
+
+
+def _to_float32(x: jax.Array) -> jax.Array:
+    """Not a lambda, so that JAX traces it once for each shape."""
+    return x.astype(jnp.float32)
 
 
 def _as_float32(x: Any) -> Any:
-    if x.dtype not in (jnp.float16, jnp.bfloat16):
+    if x.dtype not in SIXTEEN_BITS:
         return x
-    return jax.eval_shape(lambda x: x.astype(jnp.float32), x)
+    return jax.eval_shape(_to_float32, x)
 
 
-def trace(fn: Callable, args: tuple, kwargs: dict[str, Any], *, widen: bool) -> Traced:
+def trace_pure(fn: Callable, args: Sequence[PyTree], widen: bool = False) -> Traced:
     """With `widen`, the program takes float32 for the arrays that have 16 bits.
 
-    `fn` may be a module itself. What is no array stays as it is, like a static argument of `jit`.
+    What is no array stays as it is, like a static argument of `jit`.
     """
-    pure, given, finish = _as_pure_function((fn, args, kwargs))
-    inputs, with_inputs = _parted(given, _is_array)
+    inputs, with_inputs = _parted(args)
     with_outputs = []
 
     def flat(*arrays: Any) -> list[Any]:
-        outputs, joined = _parted(pure(with_inputs(arrays)), _is_array)
+        outputs, joined = _parted(fn(*with_inputs(arrays)))
         with_outputs.append(joined)
         return outputs
 
     program = jax.make_jaxpr(flat)(*(map(_as_float32, inputs) if widen else inputs))
-    return Traced(program, inputs, lambda outputs: finish(with_outputs[0](outputs)))
+    return Traced(program, inputs, with_outputs[0])
+
+
+def _parameter_names(fn: Callable, count: int) -> list[str]:
+    """For the first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # a builtin, for one
+        parameters = []
+    names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return [*names, *(f"args/{index}" for index in range(len(names), count))][:count]
+
+
+def _origins(trees: Sequence[PyTree], names: Sequence[str]) -> list[Origin]:
+    """An array in a tree has the path that `cast` knows it by, and a bare one its argument's name.
+
+    Weights mostly come in a tree, and in an early argument.
+    """
+    origins = []
+    for rank, (tree, name) in enumerate(zip(trees, names)):
+        if is_array(tree):
+            origins.append(Origin(True, name, len(trees)))
+        else:
+            origins += [
+                Origin(True, path, rank) for path, x in by_path(tree).items() if is_array(x)
+            ]
+    return origins
+
+
+@contextlib.contextmanager
+def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> Iterator[Traced]:
+    inside, build = wrappers.opened(fn)
+    trees = [*inside, *args, *kwargs.values()]
+    names = [*["fn"] * len(inside), *_parameter_names(fn, len(args)), *kwargs]
+
+    def call(*trees: PyTree) -> PyTree:
+        given = trees[len(inside) :]
+        keywords = dict(zip(kwargs, given[len(args) :]))
+        return build(list(trees[: len(inside)]))(*given[: len(args)], **keywords)
+
+    outline: Any
+    nodes, outline = jax.tree.flatten(trees, lambda x: modules.is_mutable(x) or modules.is_state(x))
+    places = [index for index, node in enumerate(nodes) if modules.is_mutable(node)]
+    if not places:
+        yield trace_pure(call, trees, widen)._replace(origins=_origins(trees, names))
+        return
+
+    def with_objects(nodes: list[Any], objects: list[Any]) -> list[PyTree]:
+        given = dict(zip(places, objects))
+        return outline.unflatten(given.get(index, node) for index, node in enumerate(nodes))
+
+    with modules.tracking([nodes[index] for index in places]) as objects:
+
+        def pure(*trees: PyTree) -> tuple[PyTree, modules.Changes]:
+            nodes = outline.flatten_up_to(list(trees))
+            states = [nodes[index] for index in places]
+            return objects.call(lambda copies: call(*with_objects(nodes, copies)), states)
+
+        def finish(outputs: Sequence) -> PyTree:
+            result, changes = traced.finish(outputs)
+            objects.update(changes)
+            return result
+
+        # Each object's state stands in its place, so its arrays get their paths in the argument.
+        trees = with_objects(nodes, objects.states)
+        traced = trace_pure(pure, trees, widen)
+        yield Traced(traced.program, traced.inputs, finish, _origins(trees, names))
+
+
+def _traces_as_given(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> bool:
+    try:
+        with _tracing(fn, args, kwargs, widen=False):
+            return True
+    except Exception:
+        return False
+
+
+@contextlib.contextmanager
+def tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], *, widen: bool) -> Iterator[Traced]:
+    """Traces `fn(*args, **kwargs)`. `fn` may be a module itself.
+
+    NNX objects stay as they are, unless `finish` is called inside the block.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            traced = stack.enter_context(_tracing(fn, args, kwargs, widen))
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":
+                error.add_note(_CLOSED_OVER_MODULE)
+            elif widen and "float16" in str(error) and _traces_as_given(fn, args, kwargs):
+                error.add_note(_CLOSED_OVER_ARRAY)
+            raise
+        yield traced

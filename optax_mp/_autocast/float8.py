@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optax_mp._autocast import jaxprs
 from optax_mp._autocast.jaxprs import Equation
 from optax_mp._core.sharding import on_auto_axes, varying_like
 
@@ -20,15 +21,11 @@ def _free(x: Any, summed: tuple[int, ...]) -> list[int]:
 
 def suits(equation: Equation) -> bool:
     """Large products of two matrices. Attention's own have batch axes, and stay in 16 bits."""
-    if equation.primitive.name != "dot_general":
+    if jaxprs.name(equation) != "dot_general":
         return False
-    summed, (batch, _) = equation.params["dimension_numbers"]
-    sides = [
-        math.prod(x.aval.shape[axis] for axis in axes)
-        for x, own in zip(equation.invars, summed)
-        for axes in (own, _free(x.aval, own))
-    ]
-    return not batch and all(side >= _LEAST_SIDE and side % _MULTIPLE == 0 for side in sides)
+    _, (batch_axes, _) = jaxprs.dimension_numbers(equation)
+    _, *sides = jaxprs.sides(equation)
+    return not batch_axes and all(side >= _LEAST_SIDE and side % _MULTIPLE == 0 for side in sides)
 
 
 class _Scaled(NamedTuple):
@@ -75,7 +72,7 @@ _matmul.defvjp(_forward, _backward)
 
 
 def product(equation: Equation, left: jax.Array, right: jax.Array) -> jax.Array:
-    (left_summed, right_summed), _ = equation.params["dimension_numbers"]
+    (left_summed, right_summed), _ = jaxprs.dimension_numbers(equation)
     result = equation.outvars[0].aval
     length = math.prod(left.shape[axis] for axis in left_summed)
 

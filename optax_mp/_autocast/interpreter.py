@@ -1,172 +1,253 @@
-"""Runs a float32 program again, with its products in 16 bits.
-
-A value is *narrow* if it has 16 bits where the program has float32. Products and 16-bit arguments
-make narrow values. Moving data keeps them narrow, and everything else gets float32 back.
-"""
+"""Runs a float32 program again, as its plan says."""
 
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import jaxprs
-from optax_mp._autocast.arguments import trace
-from optax_mp._autocast.jaxprs import Equation, Program
-from optax_mp._autocast.products import KEPT_SCOPE, Policy
+from optax_mp._autocast import derivatives, graph, jaxprs, plan, products, rules
+from optax_mp._autocast.arguments import Traced, tracing
+from optax_mp._autocast.jaxprs import Atom, Equation, Program
+from optax_mp._autocast.plan import Decision, Inner, Plan
+from optax_mp._autocast.rules import Policy
+from optax_mp._autocast.values import Values, dtype_if_16_bits
 from optax_mp._numerics.rounding import straight_through
 
-# These move elements, each to one place, and compute nothing. A lookup is not among them: it may
-# read a row many times, and its derivative must sum those in float32.
-_MOVES = {
-    *("reshape", "transpose", "squeeze", "rev", "slice", "split"),
-    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
-}
+# JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
+# or a `scan` under an autocast that is called eagerly compiles once.
+_REWRITTEN: weakref.WeakKeyDictionary[Program, dict[tuple, Program]] = weakref.WeakKeyDictionary()
 
 
-def _is_narrow(value: Any, atom: Any) -> bool:
-    return (
-        getattr(atom.aval, "dtype", None) == jnp.float32 and jax.typeof(value).dtype.itemsize == 2
-    )
-
-
-def _as_traced(value: Any, atom: Any) -> Any:
-    return lax.convert_element_type(value, jnp.float32) if _is_narrow(value, atom) else value
-
-
-class _Values:
-    def __init__(self, values: dict[Any, Any]) -> None:
-        self.values = values
-        self.widened: dict[Any, Any] = {}
-
-    def stored(self, atom: Any) -> Any:
-        return atom.val if jaxprs.is_literal(atom) else self.values[atom]
-
-    def as_traced(self, atom: Any) -> Any:
-        """Each value is widened once, so that its readers' gradients are summed in float32."""
-        if jaxprs.is_literal(atom):
-            return atom.val
-        if atom not in self.widened:
-            self.widened[atom] = _as_traced(self.values[atom], atom)
-        return self.widened[atom]
-
-    def read(self, atoms: Sequence[Any], may_be_narrow: Sequence[bool]) -> list[Any]:
-        return [
-            self.stored(x) if may else self.as_traced(x) for x, may in zip(atoms, may_be_narrow)
-        ]
-
-
-def _look_up(equation: Equation, values: _Values) -> jax.Array:
-    """A gather with float32's derivative. A TPU would copy a whole table to read it in float32."""
-    (wide,) = jaxprs.bind(equation, list(map(values.as_traced, equation.invars)))
-    fill = equation.params["fill_value"]
-    if fill is not None and not math.isnan(fill):  # it may not fit 16 bits
-        return wide
-    (narrow,) = jaxprs.bind(equation, list(map(values.stored, equation.invars)))
-    return straight_through(wide, narrow.astype(wide.dtype))
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """For one call. A program that is met several times, such as a layer's, is rewritten once."""
-
     policy: Policy
 
-    def __post_init__(self) -> None:
-        self._has_products = functools.cache(self._look_for_products)
-        self._rewritten = functools.cache(self._rewrite)
+    def __call__(self, fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with tracing(fn, args, kwargs, widen=True) as traced:
+            return traced.finish(self.results(traced))
 
-    def call(self, fn: Callable, *args: Any, **kwargs: Any) -> Any:
-        traced = trace(fn, args, kwargs, widen=True)
-        return traced.finish(self._run(traced.program, (), *traced.inputs))
+    def results(self, traced: Traced) -> list[Any]:
+        planned = plan.for_function(traced.graph(), traced.inputs, self.policy)
+        values = self.evaluate(traced.program, planned, traced.inputs)
+        held = {id(var) for var, _ in planned.held}
+        return [
+            values.stored(x) if id(x) in held else values.as_traced(x)
+            for x in jaxprs.bare(traced.program).outvars
+        ]
 
-    def _look_for_products(self, program: Program) -> bool:
-        return any(map(self._matters, jaxprs.bare(program).eqns))
-
-    def _matters(self, equation: Equation) -> bool:
-        is_product = equation.primitive.name in jaxprs.PRODUCTS
-        found = is_product or any(map(self._has_products, jaxprs.inner_programs(equation)))
-        return found and KEPT_SCOPE not in jaxprs.scopes(equation)
-
-    def _run(self, program: Program, narrow_results: Sequence[bool], *inputs: Any) -> list[Any]:
-        """The results have their traced dtypes, but for those that `narrow_results` allows."""
-        jaxpr = jaxprs.bare(program)
-        values = _Values(jaxprs.constants(program) | dict(zip(jaxpr.invars, inputs)))
-        for equation in jaxpr.eqns:
+    def evaluate(
+        self, program: Program, planned: Plan, inputs: Sequence[Any], outer: Values | None = None
+    ) -> Values:
+        values, steps, held = (
+            Values(program, inputs, outer),
+            dict(planned.steps),
+            dict(planned.held),
+        )
+        for position, equation in enumerate(jaxprs.equations(program)):
+            step = _Step(self, equation, values, steps.get(position), held)
             with jaxprs.in_place_of(equation):
-                values.values.update(zip(equation.outvars, self._evaluate(equation, values)))
-        return values.read(jaxpr.outvars, narrow_results or [False] * len(jaxpr.outvars))
+                values.write(equation.outvars, _HANDLERS[_kind(step)](step))
+        return values
 
-    def _evaluate(self, equation: Equation, values: _Values) -> list[Any]:
-        name, atoms = equation.primitive.name, equation.invars
-        if name in _MOVES:
-            return jaxprs.bind(equation, list(map(values.stored, atoms)))
-        if name == "gather" and _is_narrow(values.stored(atoms[0]), atoms[0]):
-            return [_look_up(equation, values)]
-        if self._matters(equation):
-            if name in jaxprs.PRODUCTS and self.policy.lowers(equation):
-                return [self.policy.product(equation, *map(values.stored, atoms))]
-            if name in jaxprs.PROGRAMS:
-                return self._enter(equation, values)
-            if name == "shard_map":
-                body = functools.partial(self._run, equation.params["jaxpr"], ())
-                return jaxprs.shard_mapped(equation, body)(*map(values.stored, atoms))
-            if name in ("custom_jvp_call", "custom_vjp_call"):
-                return self._with_its_rule(equation, list(map(values.as_traced, atoms)))
-        return jaxprs.bind(equation, list(map(values.as_traced, atoms)))
+    def run(
+        self,
+        program: Program,
+        planned: Plan,
+        inputs: Sequence[Any],
+        may_be_compact: Sequence[bool] = (),
+        outer: Values | None = None,
+    ) -> list[Any]:
+        """The results have their traced dtypes, but for those that `may_be_compact`."""
+        values = self.evaluate(program, planned, inputs, outer)
+        results = jaxprs.bare(program).outvars
+        return _read(values, results, may_be_compact or [False] * len(results))
 
-    def _rewrite(self, program: Program, dtypes: tuple, narrow_results: tuple) -> Program:
-        dtypes = dtypes or (None,) * len(jaxprs.bare(program).invars)
-        return jaxprs.traced_like(
-            program, functools.partial(self._run, program, narrow_results), dtypes
-        )
-
-    def _enter(self, equation: Equation, values: _Values) -> list[Any]:
-        name, atoms = equation.primitive.name, equation.invars
-        if name in ("while", "cond"):
-            # What goes round, or comes out of each branch, keeps its type.
-            given = {key: equation.params[key] for key in jaxprs.PROGRAMS[name]}
-            programs = jax.tree.map(lambda program: self._rewritten(program, (), ()), given)
-            return jaxprs.bind(equation, list(map(values.as_traced, atoms)), **programs)
-        program = equation.params["jaxpr"]
-        inner = jaxprs.bare(program)
-
-        def may_be_narrow(outside: Sequence[Any], inside: Sequence[Any]) -> tuple[bool, ...]:
-            # Of a scan's, only the stacked ones. Its constants' gradients are sums over its steps.
-            return tuple(
-                name != "scan" or x.aval.ndim > y.aval.ndim for x, y in zip(outside, inside)
+    def rewritten(self, program: Program, planned: Plan, dtypes: tuple, results: tuple) -> Program:
+        """`program` as planned, for inputs of other `dtypes`. `results` is as for `_read`."""
+        known = _REWRITTEN.setdefault(program, {})
+        key = self.policy.arithmetic, planned, dtypes, results
+        if key not in known:
+            known[key] = jaxprs.traced_like(
+                program, lambda *inputs: self.run(program, planned, inputs, results), dtypes
             )
+        return known[key]
 
-        operands = values.read(atoms, may_be_narrow(atoms, inner.invars))
-        dtypes = tuple(x.dtype if _is_narrow(x, atom) else None for x, atom in zip(operands, atoms))
-        results = may_be_narrow(equation.outvars, inner.outvars)
-        return jaxprs.bind(equation, operands, jaxpr=self._rewritten(program, dtypes, results))
 
-    def _with_its_rule(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        """A function with a custom derivative, whose rule runs under the same policy."""
+def _read(values: Values, atoms: Sequence[Atom], forms: Sequence[Any]) -> list[Any]:
+    """A form is True for the dtype that the value has, False for its traced one, or a dtype."""
 
-        def original(*operands: Any) -> list[Any]:
-            return jaxprs.bind(equation, operands)
+    def read(atom: Atom, form: Any) -> Any:
+        if isinstance(form, bool):
+            return values.compact(atom) if form else values.as_traced(atom)
+        return lax.convert_element_type(values.compact(atom), form)
 
-        def primal(*operands: Any) -> list[Any]:
-            return self._run(equation.params["call_jaxpr"], (), *operands)
+    return list(map(read, atoms, forms))
 
-        # The rules run later, perhaps in another trace, so they get an interpreter of their own.
-        def under_policy(fn: Callable, *args: Any) -> Any:
-            traced = trace(fn, args, {}, widen=False)
-            return traced.finish(Interpreter(self.policy)._run(traced.program, (), *traced.inputs))
 
-        if equation.primitive.name == "custom_jvp_call":
-            with_jvp = jax.custom_jvp(primal)
-            with_jvp.defjvp(functools.partial(under_policy, functools.partial(jax.jvp, original)))
-            return with_jvp(*operands)
-        with_vjp = jax.custom_vjp(primal)
-        with_vjp.defvjp(
-            functools.partial(under_policy, functools.partial(jax.vjp, original)),
-            functools.partial(under_policy, lambda pull_back, cotangents: pull_back(cotangents)),
-        )
-        return with_vjp(*operands)
+class _Step(NamedTuple):
+    """One equation, with all that its handler needs."""
+
+    interpreter: Interpreter
+    equation: Equation
+    values: Values
+    planned: Any  # a Decision, an Inner, or None
+    held: dict[Atom, Any]
+
+    def as_traced(self) -> list[Any]:
+        return list(map(self.values.as_traced, self.equation.invars))
+
+    def compact(self) -> list[Any]:
+        return list(map(self.values.compact, self.equation.invars))
+
+    def loop_forms(self, results: Sequence[Atom]) -> tuple:
+        """What goes round a loop, or comes out of each branch, must have one dtype."""
+        return tuple(self.held.get(x, False) for x in results)
+
+    def enter(
+        self, operand_forms: Sequence[Any], *inside: tuple[Sequence[int], tuple]
+    ) -> list[Any]:
+        """For each program, `inside` has its operands' positions and its results' forms."""
+        atoms = self.equation.invars
+        operands = _read(self.values, atoms, operand_forms)
+        dtypes = list(map(dtype_if_16_bits, operands, atoms))
+        programs = [
+            self.interpreter.rewritten(program, planned, tuple(dtypes[i] for i in taken), results)
+            for program, planned, (taken, results) in zip(
+                jaxprs.inner_programs(self.equation), self.planned.plans, inside
+            )
+        ]
+        return jaxprs.with_programs(self.equation, operands, programs)
+
+
+def _as_traced(step: _Step) -> list[Any]:
+    return jaxprs.bind(step.equation, step.as_traced())
+
+
+def _move(step: _Step) -> list[Any]:
+    return jaxprs.bind(step.equation, step.compact())
+
+
+def _replace_elements(step: _Step) -> list[Any]:
+    """For `preserve_dtypes`. The new elements are rounded, and the others never leave 16 bits."""
+    dtype, atoms = step.held[step.equation.outvars[0]], step.equation.invars
+    forms = [dtype if jaxprs.dtype_of(x) == jnp.float32 else True for x in atoms]
+    operands = _read(step.values, atoms, forms)
+    if jaxprs.name(step.equation) == "convert_element_type":
+        return operands
+    return jaxprs.bind(step.equation, operands)
+
+
+def _look_up(step: _Step) -> list[Any]:
+    """A gather with float32's derivative. A TPU would copy a whole table to read it in float32."""
+    equation, (exact,) = step.equation, _as_traced(step)
+    operands = list(map(step.values.stored, equation.invars))
+    fill = equation.params["fill_value"]
+    fill_fits = fill is None or math.isnan(fill)
+    if dtype_if_16_bits(operands[0], equation.invars[0]) is None or not fill_fits:
+        return [exact]
+    (rows,) = jaxprs.bind(equation, operands)
+    return [straight_through(exact, rows.astype(exact.dtype))]
+
+
+def _product(step: _Step) -> list[Any]:
+    equation, (rule, is_marked) = step.equation, step.planned
+    if is_marked and rule in rules.UNCHANGED:
+        return _as_traced(step)
+    with jax.named_scope(graph.MARK + rule):
+        if rule in rules.UNCHANGED:
+            return _as_traced(step)
+        if rule in rules.IN_FLOAT32:
+            result = products.in_float32(equation, step.as_traced())
+        else:
+            result = products.lowered(
+                equation, step.compact(), rule, step.interpreter.policy.arithmetic
+            )
+    asked_for = jaxprs.dtype_of(equation.outvars[0])
+    return [result if asked_for == jnp.float32 else result.astype(asked_for)]
+
+
+def _call(step: _Step) -> list[Any]:
+    operands, results = len(step.equation.invars), len(step.equation.outvars)
+    return step.enter([True] * operands, (range(operands), (True,) * results))
+
+
+def _scan(step: _Step) -> list[Any]:
+    operands, results = len(step.equation.invars), len(step.equation.outvars)
+    constants, carries = jaxprs.scan_parts(step.equation)
+    carried = step.loop_forms(step.equation.outvars[:carries])
+    # A constant enters in float32, as its gradient is a sum over the steps.
+    forms = [False] * constants + list(carried) + [True] * (operands - constants - carries)
+    return step.enter(forms, (range(operands), carried + (True,) * (results - carries)))
+
+
+def _while(step: _Step) -> list[Any]:
+    of_test, of_body = jaxprs.while_parts(step.equation)
+    positions = list(range(len(step.equation.invars)))
+    carried = step.loop_forms(step.equation.outvars)
+    test = positions[:of_test] + positions[of_test + of_body :], (False,)
+    body = positions[of_test:], carried
+    return step.enter([True] * (of_test + of_body) + list(carried), test, body)
+
+
+def _cond(step: _Step) -> list[Any]:
+    operands = len(step.equation.invars)
+    branch = range(1, operands), step.loop_forms(step.equation.outvars)
+    return step.enter([True] * operands, *[branch] * len(step.planned.plans))
+
+
+def _shard_map(step: _Step) -> list[Any]:
+    (program,), (planned,) = jaxprs.inner_programs(step.equation), step.planned.plans
+    forms = step.loop_forms(step.equation.outvars)
+
+    def body(*inputs: Any) -> list[Any]:
+        return step.interpreter.run(program, planned, inputs, forms)
+
+    return jaxprs.shard_mapped(step.equation, body)(*step.compact())
+
+
+def _custom(with_rule: Callable, step: _Step) -> list[Any]:
+    (program,), (planned,) = jaxprs.inner_programs(step.equation), step.planned.plans
+    run = functools.partial(step.interpreter.run, outer=step.values)
+    call = derivatives.CustomCall(
+        original=functools.partial(jaxprs.bind, step.equation),
+        primal=lambda *operands: run(program, planned, operands),
+        surroundings=step.planned.surroundings,
+        run=run,
+    )
+    results = with_rule(call, list(map(jnp.asarray, step.as_traced())))
+    forms = step.loop_forms(step.equation.outvars)
+    return [x if form is False else x.astype(form) for x, form in zip(results, forms)]
+
+
+_HANDLERS: dict[str | None, Callable[[_Step], list[Any]]] = {
+    "product": _product,
+    "move": _move,
+    "gather": _look_up,
+    "replace": _replace_elements,
+    "call": _call,
+    "checkpoint": _call,
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "shard_map": _shard_map,
+    "custom_jvp": functools.partial(_custom, derivatives.with_custom_jvp),
+    "custom_vjp": functools.partial(_custom, derivatives.with_custom_vjp),
+    None: _as_traced,  # so a primitive that we don't know is never wrong, only slower
+}
+_KINDS = dict.fromkeys(jaxprs.MOVES, "move") | {"gather": "gather"}
+
+
+def _kind(step: _Step) -> str | None:
+    if isinstance(step.planned, Decision):
+        return "product"
+    if isinstance(step.planned, Inner):
+        return jaxprs.call_kind(step.equation)
+    if step.held and any(x in step.held for x in step.equation.outvars[:1]):
+        return "replace"
+    return _KINDS.get(jaxprs.name(step.equation))

@@ -1,64 +1,109 @@
-"""All that the autocast knows of JAX's programs, which may change between its versions."""
+"""All that the autocast knows of JAX's internals, which may change between its versions."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
+from jax.interpreters import ad
 
+from optax_mp._core.trees import is_traced
+
+Atom = Any  # a variable of a program, or a literal
 Equation = Any
 Program = Any  # a jaxpr, with or without its constants
 
 # So that a product's source line is the user's, and not that of `keep_float32`.
 source_info_util.register_exclusion(os.path.dirname(__file__))
 
-PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-# The primitives that run programs, and the arguments that hold those.
-PROGRAMS = {
-    "jit": ("jaxpr",),
-    "remat2": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
+
+# The primitives, by what they do.
+
+PRODUCTS = {
+    "dot_general": "product",
+    "ragged_dot_general": "ragged product",
+    "conv_general_dilated": "convolution",
 }
+CHOICES = {"reduce_max", "reduce_min", "argmax", "argmin", "top_k", "approx_top_k", "sort"}
+REDUCTIONS = CHOICES | {
+    *("reduce", "reduce_sum", "reduce_prod", "reduce_and", "reduce_or", "reduce_xor"),
+    *("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"),
+    *("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
+}
+# These move elements, each to one place, and compute nothing. A lookup, a broadcast and, under
+# `vmap`, a dynamic slice read an element many times, so their derivatives must sum in float32.
+MOVES = {
+    *("reshape", "transpose", "squeeze", "rev", "slice", "split", "unstack"),
+    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
+}
+# The result has the first operand's elements, perhaps repeated or in another dtype.
+VIEWS = MOVES | {"dynamic_slice", "broadcast_in_dim", "convert_element_type", "pvary"}
+# The result is the first operand, with some elements replaced.
+UPDATES = {"dynamic_update_slice", "scatter"}
+# The result has elements of each operand.
+MIXTURES = {"select_n", "concatenate", "stack"}
+_ARITHMETIC = {
+    **dict.fromkeys(("reduce_sum", "cumsum"), "sum"),
+    **dict.fromkeys(("exp", "exp2"), "exponential"),
+    **{"square": "square", "integer_pow": "power", "convert_element_type": "cast"},
+}
+
+
+def name(equation: Equation) -> str:
+    return equation.primitive.name
+
+
+def arithmetic(equation: Equation) -> str | None:
+    """What it is, if it is a sum, an exponential, a square, another power or a cast."""
+    operands = equation.invars
+    is_square = name(equation) == "mul" and operands[0] is operands[1]
+    if is_square or (name(equation) == "integer_pow" and equation.params["y"] == 2):
+        return "square"
+    return _ARITHMETIC.get(name(equation))
+
+
+# Programs and their equations.
 
 
 def bare(program: Program) -> Any:
     return getattr(program, "jaxpr", program)
 
 
-def constants(program: Program) -> dict[Any, Any]:
+def equations(program: Program) -> Sequence[Equation]:
+    return bare(program).eqns
+
+
+def constants(program: Program) -> dict[Atom, Any]:
     return dict(zip(bare(program).constvars, getattr(program, "consts", ())))
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: Atom) -> bool:
     return isinstance(atom, core.Literal)
 
 
-def inner_programs(equation: Equation) -> Iterator[Program]:
-    return core.jaxprs_in_params(equation.params)
+def dtype_of(atom: Atom) -> Any:
+    """None for a token."""
+    return getattr(atom.aval, "dtype", None)
 
 
-def scopes(equation: Equation) -> str:
-    """The named scopes around it, within its own program."""
-    return str(equation.source_info.name_stack)
+def variable_of(constant: Any) -> Atom | None:
+    """If `constant` is a tracer, the variable that it became in the program of its trace."""
+    variable = getattr(constant, "val", None) if is_traced(constant) else None
+    return variable if isinstance(variable, core.Var) else None
 
 
-def source_line(equation: Equation) -> str:
-    return source_info_util.summarize(equation.source_info)
+def zeros_like(symbolic_zero: Any) -> Any:
+    """With its sharding, and the mesh axes along which it varies."""
+    return ad.zeros_like_aval(symbolic_zero.aval)
 
 
-@contextlib.contextmanager
-def in_place_of(equation: Equation) -> Iterator[None]:
-    """What is traced inside gets the equation's source line, scopes and mesh."""
-    names = source_info_util.current_name_stack() + equation.source_info.name_stack
-    with (
-        source_info_util.user_context(equation.source_info.traceback, name_stack=names),
-        equation.ctx.manager,
-    ):
-        yield
+def compared(equation: Equation) -> Sequence[Atom]:
+    """The operands by which a choice is made. A sort only carries the others along."""
+    return equation.invars[: equation.params.get("num_keys", 1)]
 
 
 def bind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -77,6 +122,197 @@ def traced_like(program: Program, fn: Callable, dtypes: Sequence[Any]) -> Progra
     with source_info_util.reset_name_stack():
         traced = jax.make_jaxpr(fn)(*types)
     return traced if isinstance(program, core.ClosedJaxpr) else traced.jaxpr
+
+
+# Where an equation comes from.
+
+
+def _name_stack(equation: Equation, kind: str) -> tuple[str, ...]:
+    return tuple(x.name for x in equation.source_info.name_stack.stack if type(x).__name__ == kind)
+
+
+def scopes(equation: Equation) -> tuple[str, ...]:
+    """The named scopes around it, within its own program."""
+    return _name_stack(equation, "Scope")
+
+
+def backward_passes(equation: Equation) -> int:
+    """How many it lies in, within its own program."""
+    return _name_stack(equation, "Transform").count("transpose")
+
+
+def source_line(equation: Equation) -> str:
+    """Such as "/home/me/model.py:12:8 (attention)"."""
+    return source_info_util.summarize(equation.source_info)
+
+
+@contextlib.contextmanager
+def in_place_of(equation: Equation) -> Iterator[None]:
+    """What is traced inside gets the equation's source line, scopes and mesh."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with (
+        source_info_util.user_context(equation.source_info.traceback, name_stack=names),
+        equation.ctx.manager,
+    ):
+        yield
+
+
+# The shapes of products.
+
+
+class Sides(NamedTuple):
+    """A product as `batch` products of a `rows` × `terms` and a `terms` × `columns` matrix."""
+
+    batch: int
+    rows: int
+    terms: int
+    columns: int
+
+    @property
+    def operations(self) -> int:
+        return 2 * math.prod(self)
+
+
+def _size(atom: Atom, axes: Sequence[int]) -> int:
+    return math.prod(atom.aval.shape[axis] for axis in axes)
+
+
+def _size_without(atom: Atom, axes: Sequence[int]) -> int:
+    return _size(atom, [axis for axis in range(atom.aval.ndim) if axis not in axes])
+
+
+def sides(equation: Equation) -> Sides:
+    left, right = equation.invars[:2]
+    if equation.primitive.name == "conv_general_dilated":
+        numbers = equation.params["dimension_numbers"]
+        filters, features = numbers.rhs_spec[:1], numbers.out_spec[1:2]
+        rows = _size_without(equation.outvars[0], features)
+        return Sides(1, rows, _size_without(right, filters), _size(right, filters))
+    if equation.primitive.name == "ragged_dot_general":
+        ragged = equation.params["ragged_dot_dimension_numbers"]
+        numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
+    else:
+        numbers, groups = equation.params["dimension_numbers"], ()
+    (left_summed, right_summed), (left_batch, right_batch) = numbers
+    return Sides(
+        batch=_size(left, left_batch),
+        rows=_size_without(left, [*left_summed, *left_batch]),
+        terms=_size(left, left_summed),
+        columns=_size_without(right, [*right_summed, *right_batch, *groups]),
+    )
+
+
+def dimension_numbers(dot: Equation) -> Any:
+    return dot.params["dimension_numbers"]
+
+
+def product_dtypes(equation: Equation) -> list[Any]:
+    """Of its two operands, and of its result."""
+    return list(map(dtype_of, (*equation.invars[:2], *equation.outvars)))
+
+
+def has_open_precision(equation: Equation) -> bool:
+    """Not if it asks for `HIGHEST`, or for an algorithm."""
+    precision = equation.params["precision"]
+    precisions = precision if type(precision) is tuple else [precision]
+    usual = None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.DEFAULT
+    return all(x in usual for x in precisions)
+
+
+def channels_in_a_group(convolution: Equation) -> int:
+    return _size(convolution.invars[1], convolution.params["dimension_numbers"].rhs_spec[1:2])
+
+
+# Equations that run programs.
+
+# For each that the autocast enters: its kind, and the arguments that hold the programs.
+_CALLS = {
+    "jit": ("call", "jaxpr"),
+    "remat2": ("checkpoint", "jaxpr"),
+    "scan": ("scan", "jaxpr"),
+    "while": ("while", "cond_jaxpr", "body_jaxpr"),
+    "cond": ("cond", "branches"),
+    "shard_map": ("shard_map", "jaxpr"),
+    "closed_call": ("call", "call_jaxpr"),
+    "eval_jaxpr": ("call", "call_jaxpr"),
+    "custom_jvp_call": ("custom_jvp", "call_jaxpr"),
+    "custom_vjp_call": ("custom_vjp", "call_jaxpr"),
+}
+# Under `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`, one primitive runs objects of these.
+_UPGRADED = {
+    "RematTraced": "checkpoint",
+    "CustomJVPTraced": "custom_jvp",
+    "CustomVJPTraced": "custom_vjp",
+}
+
+
+def is_upgraded(equation: Equation) -> bool:
+    return equation.primitive.name == "call_hi_primitive"
+
+
+def _programs_of_upgraded(call: Any) -> Iterator[Program]:
+    for key, value in call.params.items():
+        if key in ("jaxpr", "traced"):
+            yield value.jaxpr if key == "traced" else value
+        elif key == "prim":  # the call that a vmap wraps
+            yield from _programs_of_upgraded(value)
+
+
+def inner_programs(equation: Equation) -> Sequence[Program]:
+    if equation.primitive.name in _CALLS:
+        return jax.tree.leaves(
+            [equation.params[key] for key in _CALLS[equation.primitive.name][1:]]
+        )
+    if is_upgraded(equation):
+        return list(_programs_of_upgraded(equation.params["_prim"]))
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def call_kind(equation: Equation) -> str | None:
+    """None unless the equation runs programs that the autocast can enter."""
+    if not is_upgraded(equation):
+        return _CALLS.get(equation.primitive.name, [None])[0]
+    kind = _UPGRADED.get(type(equation.params["_prim"]).__name__)
+    takes_all_operands = [len(bare(x).invars) for x in inner_programs(equation)] == [
+        len(equation.invars)
+    ]
+    return kind if takes_all_operands else None
+
+
+def closes_over_arrays(custom_jvp: Equation) -> bool:
+    return custom_jvp.params.get("num_consts", 0) > 0
+
+
+def trips(equation: Equation) -> int:
+    """How often it runs its programs. A `while_loop` counts once."""
+    return equation.params["length"] if equation.primitive.name == "scan" else 1
+
+
+def scan_parts(scan: Equation) -> tuple[int, int]:
+    """The numbers of its constants and carries. Its stacked operands and results follow those."""
+    body = bare(scan.params["jaxpr"])
+
+    def unstacked(outside: Sequence[Atom], inside: Sequence[Atom]) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outside, inside))
+
+    carries = unstacked(scan.outvars, body.outvars)
+    return unstacked(scan.invars, body.invars) - carries, carries
+
+
+def while_parts(loop: Equation) -> tuple[int, int]:
+    """The numbers of its test's and its body's constants. Its carries follow those."""
+    return loop.params["cond_nconsts"], loop.params["body_nconsts"]
+
+
+def with_programs(equation: Equation, operands: list[Any], programs: list[Program]) -> list[Any]:
+    """The results of a call, a checkpoint, a loop or a `cond` that runs other programs."""
+    if is_upgraded(equation):
+        options = dict(equation.params["_prim"].params)
+        del options["jaxpr"]
+        return jax.checkpoint(core.jaxpr_as_fun(programs[0]), **options)(*operands)
+    keys = _CALLS[equation.primitive.name][1:]
+    changes = {"branches": tuple(programs)} if keys == ("branches",) else dict(zip(keys, programs))
+    return bind(equation, operands, **changes)
 
 
 def shard_mapped(equation: Equation, fn: Callable) -> Callable:

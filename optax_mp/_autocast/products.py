@@ -1,35 +1,63 @@
-"""Which products are lowered, and how."""
+"""Running one product as its rule says."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from optax_mp._autocast import float8, jaxprs
 from optax_mp._autocast.jaxprs import Equation
-
-KEPT_SCOPE = "keep_float32"
-_OPEN_PRECISIONS = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.DEFAULT)
+from optax_mp._autocast.rules import Arithmetic, Rule
 
 
-class Policy(NamedTuple):
-    dtype: np.dtype
-    in_float8: bool
+def _cast(operands: Sequence[Any], dtype: Any) -> list[Any]:
+    """A ragged product has a third operand, the sizes of its groups."""
+    return [*(lax.convert_element_type(x, dtype) for x in operands[:2]), *operands[2:]]
 
-    def lowers(self, equation: Equation) -> bool:
-        """Not if the user has chosen: by a cast of an operand, `HIGHEST` or an algorithm."""
-        precision = equation.params["precision"]
-        precisions = precision if type(precision) is tuple else [precision]
-        matrices = *equation.invars[:2], *equation.outvars
-        is_float32 = all(x.aval.dtype == jnp.float32 for x in matrices)
-        return is_float32 and all(x in _OPEN_PRECISIONS for x in precisions)
 
-    def product(self, equation: Equation, left: Any, right: Any, *group_sizes: Any) -> jax.Array:
-        # XLA sums a 16-bit product in float32, and JAX gives its derivatives the same dtypes.
-        left, right = (lax.convert_element_type(x, self.dtype) for x in (left, right))
-        if self.in_float8 and float8.suits(equation):
-            return float8.product(equation, left, right)
-        operands = [left, right, *group_sizes]
-        return jaxprs.bind(equation, operands, preferred_element_type=self.dtype)[0]
+def in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Array:
+    """Without `HIGHEST`, a GPU would round the operands to TF32, and a TPU to bfloat16."""
+    return jaxprs.bind(
+        equation,
+        _cast(operands, jnp.float32),
+        precision=(lax.Precision.HIGHEST, lax.Precision.HIGHEST),
+        preferred_element_type=np.dtype(jnp.float32),
+    )[0]
+
+
+def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array:
+    # XLA sums a 16-bit product in float32, and JAX gives its derivatives the same dtypes.
+    return jaxprs.bind(equation, operands, preferred_element_type=np.dtype(dtype))[0]
+
+
+def _with_float32_result(equation: Equation, operands: Sequence[Any]) -> jax.Array:
+    """JAX's own derivative would multiply by a float32 cotangent, off the tensor cores."""
+    exact = functools.partial(_with_result_in, jnp.float32, equation)
+    rounded = functools.partial(_with_result_in, operands[0].dtype, equation)
+
+    def jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        terms = [
+            rounded(*primals[:side], tangents[side], *primals[side + 1 :]).astype(jnp.float32)
+            for side in (0, 1)
+            if not isinstance(tangents[side], SymbolicZero)
+        ]
+        # `exact`, and not `product`: a checkpoint's policy must see that this is a matmul.
+        return exact(*primals), functools.reduce(lax.add, terms)
+
+    product = jax.custom_jvp(lambda *operands: exact(*operands))
+    product.defjvp(jvp, symbolic_zeros=True)
+    return product(*operands)
+
+
+def lowered(equation: Equation, operands: Sequence[Any], rule: Rule, how: Arithmetic) -> jax.Array:
+    operands = _cast(operands, how.dtype)
+    if rule is Rule.BEFORE_A_CHOICE and how.dtype != jnp.float32:
+        return _with_float32_result(equation, operands)
+    if how.in_float8 and float8.suits(equation):
+        return float8.product(equation, *operands)
+    return _with_result_in(how.dtype, equation, *operands)

@@ -1,6 +1,5 @@
 """`autocast`, and the way out of it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,41 +7,50 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._autocast.interpreter import Interpreter
-from optax_mp._autocast.products import KEPT_SCOPE, Policy
+from optax_mp._autocast.patterns import Patterns
+from optax_mp._autocast.rules import KEPT_SCOPE, Arithmetic, Policy
+from optax_mp._autocast.wrappers import wrapped
 from optax_mp._core import checks
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _named_after(fn: Any) -> Callable:
-    """A module has attributes that a function must not copy."""
-    if not callable(fn):
-        raise TypeError(
-            f"fn must be a function or a module, but got {fn!r}. Pass loss, not loss(...)."
-        )
-    return functools.wraps(fn, updated=())
-
-
 def autocast(
-    fn: Callable[P, T], dtype: jax.typing.DTypeLike = jnp.bfloat16, *, products: str | None = None
+    fn: Callable[P, T],
+    dtype: jax.typing.DTypeLike = jnp.bfloat16,
+    *,
+    products: str | None = None,
+    keep: checks.Keep = None,
+    lower: checks.Keep = None,
+    preserve_dtypes: bool = False,
 ) -> Callable[P, T]:
-    """`fn` as it runs in float32, but with its matrix products and convolutions in `dtype`.
+    """`fn` as it runs in float32, but with its large matmuls and convolutions in `dtype`.
 
     They take inputs rounded to `dtype`, sum in float32 and store their result in `dtype`, and so do
-    their derivatives. Nothing else rounds. Arguments in 16 bits stand for float32 values, and
-    results have the dtypes of the float32 run. An explicit cast, `precision=HIGHEST` and
-    `keep_float32` stand.
+    their derivatives. Nothing else rounds. Thin matmuls and fixed filters stay in float32, and a
+    result that goes into a softmax, a top-k or another choice is stored in float32.
 
     Args:
-        fn: A function of arrays, of trees with other leaves too, or of NNX modules.
+        fn: A function of arrays, of trees with other leaves too, or of NNX objects; or a module.
         dtype: bfloat16, float16, or float32 to round nothing.
-        products: "float8" runs large matrix products in float8, for reverse-mode derivatives.
+        products: "float8" runs large matmuls in float8, for reverse-mode derivatives.
+        keep: The matmuls and convolutions that stay in float32: a regular expression, several, or
+            a function of a name. Each is searched in the path of the weight, in the named scopes,
+            and in the source line, such as "model.py:12". `precision_report` shows those names.
+        lower: Patterns like `keep`'s, for those that run wholly in `dtype`, whatever their shape
+            and use. `keep`, `keep_float32` and `precision="highest"` win over it.
+        preserve_dtypes: Whether a result that is a 16-bit argument, or that argument with some
+            elements replaced, keeps its dtype: a key-value cache, or frozen weights.
+
+    Returns:
+        A function with the arguments of `fn`. Those in 16 bits stand for float32 values, and its
+        results have the dtypes of the float32 run.
 
     Examples:
-        >>> x = jnp.array([1.001, 1.0])
-        >>> print(omp.autocast(lambda x: x @ x + x[0])(x))
-        3.001
+        >>> x, kernel = jnp.full((16, 16), 1.001), jnp.eye(16)
+        >>> print(omp.autocast(lambda x, kernel: x @ kernel + x)(x, kernel)[0, 0])
+        2.001
     """
     target = checks.float_dtype("dtype", dtype)
     if target not in (jnp.bfloat16, jnp.float16, jnp.float32):
@@ -52,30 +60,34 @@ def autocast(
         )
     if products is not None:
         checks.choice("products", products, ["float8"])
-    policy = Policy(target, in_float8=products == "float8")
+    policy = Policy(
+        Arithmetic(target, in_float8=products == "float8"),
+        Patterns.of("keep", keep),
+        Patterns.of("lower", lower),
+        preserve_dtypes,
+    )
+    return wrapped(fn, Interpreter(policy))
 
-    @_named_after(fn)
-    def with_low_products(*args: P.args, **kwargs: P.kwargs) -> T:
-        return Interpreter(policy).call(fn, *args, **kwargs)
 
-    return with_low_products
+def _in_kept_scope(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    with jax.named_scope(KEPT_SCOPE):
+        return fn(*args, **kwargs)
 
 
 def keep_float32(fn: Callable[P, T]) -> Callable[P, T]:
-    """`fn`, with products that an `autocast` around it leaves in float32. Alone it does nothing.
+    """`fn`, with matmuls and convolutions that an `autocast` around it leaves in float32.
+
+    They get `precision="highest"` there. Outside an `autocast` it does nothing.
 
     Args:
         fn: A function or a module, such as a router or an output head.
 
+    Returns:
+        A function with the arguments and results of `fn`.
+
     Examples:
-        >>> x = jnp.array([1.001])
-        >>> print(f"{omp.autocast(omp.keep_float32(jnp.dot))(x, x):.3f}")
-        1.002
+        >>> x, kernel = jnp.full((16, 16), 1.001), jnp.eye(16)
+        >>> print(omp.autocast(omp.keep_float32(jnp.dot))(x, kernel)[0, 0])
+        1.001
     """
-
-    @_named_after(fn)
-    def kept(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.named_scope(KEPT_SCOPE):
-            return fn(*args, **kwargs)
-
-    return kept
+    return wrapped(fn, _in_kept_scope)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -152,14 +152,29 @@ def gradients_fit(grads: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     same_leaves("the gradients", grads, "the parameters", weights, remedy)
 
 
-def matches(name: str, pattern: Any, paths: Collection[str]) -> list[str]:
-    """The paths in which `pattern` is found. Matching none of them is taken for a typo."""
+def _expression(name: str, pattern: Any) -> re.Pattern:
     try:
-        found = list(filter(re.compile(pattern).search, paths))
+        expression = re.compile(pattern)
+        expression.search("")  # a pattern of bytes compiles, but can't search a path
     except (re.error, TypeError) as error:
         raise ValueError(
-            f"{name} has {pattern!r}, which is no regular expression: {error}."
+            f"{name} has {pattern!r}, which is no regular expression: {error}. Write '.*' for "
+            "any text, and re.escape(name) for a name with special characters."
         ) from None
+    return expression
+
+
+def expressions(name: str, patterns: Any) -> list[re.Pattern]:
+    """None, one pattern or several."""
+    if patterns is None:
+        return []
+    is_one = isinstance(patterns, (str, bytes)) or not isinstance(patterns, Iterable)
+    return [_expression(name, pattern) for pattern in ([patterns] if is_one else patterns)]
+
+
+def matches(name: str, pattern: Any, paths: Collection[str]) -> list[str]:
+    """The paths in which `pattern` is found. Matching none of them is taken for a typo."""
+    found = list(filter(_expression(name, pattern).search, paths))
     if paths and not found:
         raise ValueError(
             f"{name} has the pattern {pattern!r}, which matches no leaf. Correct or remove it; "

@@ -17,6 +17,11 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     summary: str
 
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.header)) if not i or any(row[i] for row in self.rows)]
+        header, *rows = ([row[i] for i in kept] for row in (self.header, *self.rows))
+        return self._replace(header=header, rows=rows)
+
 
 def shape_text(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape)) or "scalar"

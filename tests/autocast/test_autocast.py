@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 import optax_mp as omp
-from tests.helpers import INF, NAN, arr, bf16, distance, f16, f32, random_tree
+from tests.helpers import arr, bf16, distance, f16, f32, random_tree, rounding_jit
 
-W, X = random_tree({"x": (4, 8), "w": (8, 8)}).values()
-W = W / 3
+W, X = random_tree({"x": (20, 16), "w": (16, 16)}).values()
+W = W / 4
 
 
 def rounded(x, dtype):
@@ -33,23 +33,23 @@ def test_only_a_product_rounds(dtype):
     mask = np.finfo(np.float32).min
 
     def fn(x, w):
-        return jnp.where(jnp.arange(8) < 6, x @ w, mask) + jnp.arange(1000.0, 1008.0) * 1.001
+        return jnp.where(jnp.arange(16) < 6, x @ w, mask) + jnp.arange(1000.0, 1016.0) * 1.001
 
     product = rounded((rounded(X, dtype) @ rounded(W, dtype)), dtype)
-    expected = np.where(np.arange(8) < 6, product, mask) + np.arange(1000, 1008) * 1.001
-    actual = omp.autocast(fn, dtype)(X, W)
-    assert actual.dtype == f32
-    np.testing.assert_allclose(actual, expected, rtol=2e-7)
+    expected = np.where(np.arange(16) < 6, product, mask) + np.arange(1000, 1016) * 1.001
+    for cast in (omp.autocast(fn, dtype), rounding_jit(omp.autocast(fn, dtype))):
+        assert cast(X, W).dtype == f32
+        np.testing.assert_allclose(cast(X, W), expected, rtol=2e-7)
 
 
 def test_a_long_product_sums_in_float32_and_so_do_a_scans_gradients():
     ones = jnp.ones(4096, bf16)
-    assert omp.autocast(jnp.dot)(ones, ones) == 4096
+    assert omp.autocast(jnp.dot, lower=".*")(ones, ones) == 4096
 
     def repeated(w):
         return lax.scan(lambda total, _: (total + w @ jnp.ones(1), None), 0.0, length=4096)[0]
 
-    assert jax.grad(omp.autocast(repeated))(ones[:1]) == 4096
+    assert jax.grad(omp.autocast(repeated, lower=".*"))(ones[:1]) == 4096
 
 
 def test_the_gradients_of_a_values_many_readers_are_summed_in_float32():
@@ -70,11 +70,11 @@ def test_a_lookup_sums_its_gradient_in_float32_and_fills_in_float32(dtype):
 
 def test_a_ragged_product_is_lowered_and_reported():
     def experts(x, w):
-        return lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([1, 3]))
+        return lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([5, 15]))
 
     check_against_float32(experts, [f16, bf16])
     report = omp.precision_report(jax.grad(lambda *a: experts(*a).sum(), (0, 1)), X, W)
-    assert [p.operations for p in report.products] == [2 * 4 * 8 * 8] * 3
+    assert [p.operations for p in report.products] == [2 * 20 * 16 * 16] * 3
 
 
 def test_a_kept_product_has_the_users_line():
@@ -86,10 +86,10 @@ def test_16_bit_arguments_stand_for_float32_ones():
     def rms_norm(x, w):
         return ((x @ w) * lax.rsqrt(jnp.mean((x @ w) ** 2))).sum()
 
-    x, w = arr([300, 0], f16), jnp.eye(2, dtype=f16)
+    x, w = arr([300] + [0] * 15, f16), jnp.eye(16, dtype=f16)
     assert rms_norm(x, w) == 0
     value, grads = jax.value_and_grad(omp.autocast(rms_norm, f16), (0, 1))(x, w.astype(f32))
-    assert (value, value.dtype) == (pytest.approx(2**0.5), f32)
+    assert (value, value.dtype) == (pytest.approx(4), f32)
     assert [g.dtype for g in grads] == [f16, f32]
 
 
@@ -99,6 +99,8 @@ def test_16_bit_arguments_stand_for_float32_ones():
         functools.partial(jnp.dot, precision="highest"),
         functools.partial(jnp.dot, precision="F32_F32_F32"),
         omp.keep_float32(jnp.dot),
+        omp.autocast(jnp.dot, f32),
+        omp.autocast(jnp.dot, keep=".*"),
         omp.keep_float32(jax.jit(jax.checkpoint(jnp.dot))),
         lambda x, w: (x.astype(f16) @ w.astype(f16)).astype(f32),
         lambda x, w: (x.astype(int) @ w.astype(int)) + (x @ (1j * w)).imag,
@@ -119,8 +121,8 @@ def test_the_users_word_stands(product):
 
 def test_float64_is_untouched():
     with jax.enable_x64():
-        x = jnp.full(2, 1 + 1e-12, jnp.float64)
-        assert omp.autocast(jnp.dot)(x, x) == x @ x
+        x = jnp.full((16, 16), 1 + 1e-12, jnp.float64)
+        assert (omp.autocast(jnp.dot)(x, x) == x @ x).all()
 
 
 def layer(x, w):
@@ -161,9 +163,8 @@ NESTS = {
 
 
 def value_and_grads(fn):
-    return jax.jit(lambda *args: (fn(*args), jax.grad(lambda *a: fn(*a).sum(), (0, 1))(*args)))(
-        X, W
-    )
+    grad = jax.grad(lambda *args: fn(*args).sum(), (0, 1))
+    return rounding_jit(lambda *args: (fn(*args), grad(*args)))(X, W)
 
 
 def check_against_float32(fn, dtypes):
@@ -209,9 +210,9 @@ def test_stacked_weights_enter_a_scan_without_a_float32_copy():
     fn = omp.autocast(
         lambda x, ws: lax.scan(jax.checkpoint(lambda x, w: (layer(x, w), None)), x, ws)[0].sum()
     )
-    text = jax.jit(jax.grad(fn, 1)).lower(X, jnp.ones((5, 8, 8), bf16)).as_text()
-    assert "5x8x8xbf16" in text
-    assert "5x8x8xf32" not in text
+    text = jax.jit(jax.grad(fn, 1)).lower(X, jnp.ones((5, 16, 16), bf16)).as_text()
+    assert "5x16x16xbf16" in text
+    assert "5x16x16xf32" not in text
 
 
 def test_a_checkpoints_policy_is_kept():
@@ -229,7 +230,11 @@ def test_what_it_cannot_enter_stays_float32_and_shows():
         return lax.custom_linear_solve(lambda v: w @ v, seen[0], lambda _, v: w.T @ v)
 
     assert 1e-5 < distance(omp.autocast(fn)(X, W), fn(X, W)) < 1e-2
-    assert 0 < omp.precision_report(omp.autocast(fn), X, W).share(f32) < 1
+    report = omp.precision_report(omp.autocast(fn), X, W)
+    assert {(x.rule, x.dtypes[0]) for x in report.products} == {
+        ("ordinary", "bfloat16"),
+        ("not entered", "float32"),
+    }
 
 
 def test_arguments_and_results_of_any_kind_and_one_trace():
@@ -274,37 +279,6 @@ def test_bad_arguments():
         omp.autocast(layer, products="int8")
     with pytest.raises(TypeError, match="Pass loss, not"):
         omp.autocast(X)
-
-
-LARGE = tuple(random_tree({"input": (2, 32, 64), "kernel": (64, 4, 32)}).values())
-IN_FLOAT8 = omp.autocast(lambda x, w: jnp.einsum("btd,dhk->bthk", x, w), products="float8")
-
-
-@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
-def test_float8_products_scale_themselves(size):
-    x, w = LARGE[0] * size, LARGE[1]
-    actual, expected = (jax.vjp(fn, x, w) for fn in (IN_FLOAT8, IN_FLOAT8.__wrapped__))
-    assert 0.01 < distance(actual[0], expected[0]) < 0.05
-    for ours, theirs in zip(actual[1](expected[0]), expected[1](expected[0])):
-        assert distance(ours, theirs) < 0.08
-
-
-def test_float8_operands_zeros_and_overflows():
-    x, w = LARGE
-    report = omp.precision_report(jax.grad(lambda *a: IN_FLOAT8(*a).sum(), (0, 1)), x, w)
-    e4, e5 = "float8_e4m3fn", "float8_e5m2"
-    assert [p.dtypes[:2] for p in report.products] == [(e4, e4), (e5, e4), (e4, e5)]
-    assert omp.precision_report(IN_FLOAT8, x[:1], w).share(bf16) == 1
-    assert not IN_FLOAT8(0 * x, w).any()
-    for bad in (INF, NAN):
-        assert not np.isfinite(IN_FLOAT8(x.at[0, 0, 0].set(bad), w)).all()
-
-
-def test_a_large_product_with_batch_axes_stays_in_16_bits():
-    x = jnp.ones((2, 64, 64))
-    batched = omp.autocast(jnp.matmul, products="float8")
-    assert omp.precision_report(batched, x, x).share(bf16) == 1
-    chex.assert_trees_all_equal(batched(x, x), 64 * x)
 
 
 def test_the_report_worked_out_on_paper():

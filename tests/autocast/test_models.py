@@ -12,9 +12,9 @@ from flax import nnx
 
 import optax_mp as omp
 from tests.autocast.test_autocast import layer, with_vjp
-from tests.helpers import apply, bf16, distance, f16, f32, random_tree
+from tests.helpers import apply, bf16, distance, f16, f32, random_tree, rounding_jit
 
-X = np.random.default_rng(0).normal(size=(4, 6, 8)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(4, 16, 32)).astype(np.float32)
 KEY = jax.random.key(0)
 TX = omp.mixed_precision(optax.adam(0.03), loss_scale=omp.dynamic_loss_scale(256))
 each_dtype = pytest.mark.parametrize("dtype", [bf16, f16])
@@ -27,8 +27,8 @@ def error(y):
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x, _):
-        x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x), mask=np.tri(6, dtype=bool))
-        return x + nn.Dense(8)(nn.gelu(nn.Dense(16)(x))), None
+        x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x), mask=np.tri(16, dtype=bool))
+        return x + nn.Dense(32)(nn.gelu(nn.Dense(64)(x))), None
 
 
 def linen():
@@ -39,17 +39,17 @@ def linen():
 
 
 def equinox():
-    params, static = eqx.partition(eqx.nn.MLP(8, 8, 16, 1, key=KEY), eqx.is_array)
+    params, static = eqx.partition(eqx.nn.MLP(32, 32, 64, 1, key=KEY), eqx.is_array)
     return params, lambda params: error(jax.vmap(jax.vmap(eqx.combine(params, static)))(X))
 
 
 def attention():
     def loss(params):
-        heads = with_vjp(layer)(X, params["in"] / 3).reshape(4, 6, 2, 4)
+        heads = with_vjp(layer)(X, params["in"] / 6).reshape(4, 16, 2, 16)
         mixed = jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(X.shape)
-        return error((X + mixed) @ params["out"] / 3)
+        return error((X + mixed) @ params["out"] / 6)
 
-    return random_tree({"in": (8, 8), "out": (8, 8)}), loss
+    return random_tree({"in": (32, 32), "out": (32, 32)}), loss
 
 
 @each_dtype
@@ -63,13 +63,15 @@ def test_it_trains_with_no_float32_product(model, dtype):
         value, grads = jax.value_and_grad(lambda p: omp.scale_gradient(loss(p), carry[1]))(carry[0])
         return apply(TX, *carry, grads), value
 
-    _, losses = jax.lax.scan(step, (params, TX.init(params)), length=60)
+    _, losses = rounding_jit(lambda carry: jax.lax.scan(step, carry, length=60))(
+        (params, TX.init(params))
+    )
     assert abs(losses[0] / jax.jit(plain)(wide) - 1) < 0.02
     assert losses[-1] < 0.3 * losses[0]
 
 
 def test_an_equinox_module_as_an_argument_or_as_the_function():
-    mlp = eqx.nn.MLP(8, 8, 16, 1, key=KEY)
+    mlp = eqx.nn.MLP(32, 32, 64, 1, key=KEY)
     narrow = omp.cast(mlp, f16)
     grads = eqx.filter_grad(omp.autocast(lambda net, x: net(x).sum(), f16))(narrow, X[0, 0])
     assert grads.layers[0].weight.dtype == f16
@@ -78,8 +80,8 @@ def test_an_equinox_module_as_an_argument_or_as_the_function():
 
 class Net(nnx.Module):
     def __init__(self, rngs):
-        self.conv, self.norm = nnx.Conv(8, 16, (3,), rngs=rngs), nnx.BatchNorm(16, rngs=rngs)
-        self.drop, self.out = nnx.Dropout(0.1, rngs=rngs), nnx.Linear(16, 8, rngs=rngs)
+        self.conv, self.norm = nnx.Conv(32, 64, (3,), rngs=rngs), nnx.BatchNorm(64, rngs=rngs)
+        self.drop, self.out = nnx.Dropout(0.1, rngs=rngs), nnx.Linear(64, 32, rngs=rngs)
 
     def __call__(self, x):
         return self.out(self.drop(nnx.relu(self.norm(self.conv(x)))))

@@ -1,0 +1,107 @@
+"""NNX's modules, variables, random streams and optimizers, which a function changes in place."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_mp._core.trees import PyTree, is_inexact
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")  # if it isn't imported, there is no such object to meet
+
+
+def is_mutable(x: Any) -> bool:
+    nnx = _nnx()
+    return nnx is not None and isinstance(x, (nnx.Pytree, nnx.Variable))
+
+
+def is_state(x: Any) -> bool:
+    """An `nnx.State` holds variables, but is passed by value, as it is to `jax.jit`."""
+    nnx = _nnx()
+    return nnx is not None and isinstance(x, nnx.State)
+
+
+def _are_alike(new: PyTree, old: PyTree) -> bool:
+    structure: Any = jax.tree.structure(new)
+    return structure == jax.tree.structure(old)
+
+
+def _is_same(new: PyTree, old: PyTree) -> bool:
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old))
+    return _are_alike(new, old) and all(a is b for a, b in pairs)
+
+
+def _in_dtypes_of(new: PyTree, old: PyTree) -> PyTree:
+    """A 16-bit variable was float32 inside the trace."""
+    if not _are_alike(new, old):
+        return new
+    return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype) if is_inexact(b) else a, new, old)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Changes:
+    """What a function has done to its objects."""
+
+    entries: list[PyTree]  # the variables and arrays that are new or have other values
+    changed: list[tuple] = dataclasses.field(metadata={"static": True})  # their paths
+    paths: list[tuple] = dataclasses.field(metadata={"static": True})  # those of the others too
+    graph: Any = dataclasses.field(metadata={"static": True})
+
+
+class Objects:
+    """Takes objects into a trace, and their changes out of it, in the steps of NNX's own `jit`.
+
+    Attributes:
+        states: Each object's arrays. It is None for one that is a part of an earlier one.
+    """
+
+    def __init__(self, objects: list[Any], tag: object) -> None:
+        self._nnx, self._tag = _nnx(), tag
+        with self._nnx.split_context(tag) as context:
+            self._graph, state = context.split(objects)
+        self._entries = dict(self._nnx.to_flat_state(state))
+        self.states = [state.get(index) for index in range(len(objects))]
+
+    def call(self, fn: Callable[[list[Any]], Any], states: list[PyTree]) -> tuple[Any, Changes]:
+        """Inside the trace: calls `fn` on copies of the objects that hold `states`."""
+        state = self._nnx.State({index: x for index, x in enumerate(states) if x is not None})
+        before = dict(self._nnx.to_flat_state(state))
+        with self._nnx.merge_context(self._tag, inner=True) as context:
+            copies = context.merge(self._graph, state)
+        result = fn(copies)
+        with self._nnx.split_context(self._tag) as context:
+            graph, state = context.split(copies)
+        after = dict(self._nnx.to_flat_state(state))
+        changed = [path for path, x in after.items() if not _is_same(x, before.get(path))]
+        return result, Changes([after[path] for path in changed], changed, list(after), graph)
+
+    def update(self, changes: Changes) -> None:
+        """After the trace: makes the same changes to the objects themselves."""
+        new = {
+            path: _in_dtypes_of(x, self._entries.get(path))
+            for path, x in zip(changes.changed, changes.entries)
+        }
+        only_variables = all(isinstance(x, self._nnx.Variable) for x in new.values())
+        if only_variables and changes.graph.with_no_outer_index() == self._graph:
+            # A merge would build the objects again, and so tie them to the caller's trace.
+            for path, variable in new.items():
+                self._entries[path].update_from_state(variable)
+            return
+        entries = self._entries | new
+        state = self._nnx.from_flat_state({path: entries[path] for path in changes.paths})
+        with self._nnx.merge_context(self._tag, inner=False) as context:
+            context.merge(changes.graph, state)
+
+
+@contextlib.contextmanager
+def tracking(objects: list[Any]) -> Iterator[Objects]:
+    tag = object()
+    with _nnx().update_context(tag):
+        yield Objects(objects, tag)

@@ -1,0 +1,62 @@
+"""The patterns of `keep` and `lower`."""
+
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from optax_mp._autocast.graph import Product
+from optax_mp._core import checks
+from optax_mp._core.warn import warn
+
+_NEAREST = 3
+
+
+class Patterns(NamedTuple):
+    """Regular expressions, or a function that tells of a name whether it is meant."""
+
+    argument: str
+    expressions: tuple[re.Pattern, ...] = ()
+    function: Callable[[str], bool] | None = None
+
+    @classmethod
+    def of(cls, argument: str, given: checks.Keep) -> "Patterns":
+        if callable(given):
+            return cls(argument, function=given)
+        return cls(argument, tuple(checks.expressions(argument, given)))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.expressions and self.function is None
+
+    def match_name(self, name: str) -> bool:
+        if self.function is not None and self.function(name):
+            return True
+        return any(expression.search(name) for expression in self.expressions)
+
+    def match(self, product: Product) -> bool:
+        return not self.is_empty and any(self.match_name(x) for x in product.names() if x)
+
+    def warn_if_unmatched(self, products: Sequence[Product]) -> None:
+        """No refusal: the pattern may be meant for another call of the same function."""
+        if not self.expressions:
+            return
+        names = sorted({name for product in products for name in product.names() if name})
+        for expression in self.expressions:
+            if not any(map(expression.search, names)):
+                warn(
+                    f"{self.argument} has the pattern {expression.pattern!r}, which matches no "
+                    "matmul or convolution of this call. The nearest names are "
+                    f"{_nearest(expression.pattern, names)}; precision_report lists all of them."
+                )
+
+
+def _nearest(pattern: str, names: list[str]) -> list[str]:
+    """A pattern is often one part of a long name, so each part is compared with it too."""
+
+    def likeness(name: str) -> float:
+        return max(
+            difflib.SequenceMatcher(a=pattern, b=x).ratio() for x in (name, *name.split("/"))
+        )
+
+    return sorted(names, key=likeness, reverse=True)[:_NEAREST]

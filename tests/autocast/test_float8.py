@@ -1,0 +1,38 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optax_mp as omp
+from tests.helpers import INF, NAN, bf16, distance, random_tree
+
+LARGE = tuple(random_tree({"input": (2, 32, 64), "kernel": (64, 4, 32)}).values())
+IN_FLOAT8 = omp.autocast(lambda x, w: jnp.einsum("btd,dhk->bthk", x, w), products="float8")
+
+
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_float8_products_scale_themselves(size):
+    x, w = LARGE[0] * size, LARGE[1]
+    actual, expected = (jax.vjp(fn, x, w) for fn in (IN_FLOAT8, IN_FLOAT8.__wrapped__))
+    assert 0.01 < distance(actual[0], expected[0]) < 0.05
+    for ours, theirs in zip(actual[1](expected[0]), expected[1](expected[0])):
+        assert distance(ours, theirs) < 0.08
+
+
+def test_float8_operands_zeros_and_overflows():
+    x, w = LARGE
+    report = omp.precision_report(jax.grad(lambda *a: IN_FLOAT8(*a).sum(), (0, 1)), x, w)
+    e4, e5 = "float8_e4m3fn", "float8_e5m2"
+    assert [p.dtypes[:2] for p in report.products] == [(e4, e4), (e5, e4), (e4, e5)]
+    assert omp.precision_report(IN_FLOAT8, x[:1], w).share(bf16) == 1
+    assert not IN_FLOAT8(0 * x, w).any()
+    for bad in (INF, NAN):
+        assert not np.isfinite(IN_FLOAT8(x.at[0, 0, 0].set(bad), w)).all()
+
+
+def test_a_large_product_with_batch_axes_stays_in_16_bits():
+    x = jnp.ones((2, 64, 64))
+    batched = omp.autocast(jnp.matmul, products="float8")
+    assert omp.precision_report(batched, x, x).share(bf16) == 1
+    chex.assert_trees_all_equal(batched(x, x), 64 * x)
