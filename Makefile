@@ -5,8 +5,9 @@ RUN := $(VENV)/bin/python -m
 
 COMPILERS ?= .venv-compilers
 PLATFORMS ?= H100
+MODELS ?= .venv-models
 
-.PHONY: demo test test-jax lint docs bench accelerators finetune
+.PHONY: demo test test-jax lint docs bench accelerators finetune lora models
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples.demo $(ARGS)
@@ -67,8 +68,23 @@ $(COMPILERS)/.compiles-%: $(PINS)/%.txt $(PINS)/common.txt | $(COMPILERS)/bin/py
 $(COMPILERS)/bin/python:
 	python=$$(.ci/python 3.13 $(COMPILERS)-python) && "$$python" -m venv $(COMPILERS)
 
+# Other people's models, in an environment of their own. It downloads two pretrained ones.
+models: $(MODELS)/.has-models
+	$(MODELS)/bin/python -m benchmarks.outside $(ARGS)
+
+$(MODELS)/.has-models: $(wildcard benchmarks/outside/*.txt)
+	python=$$(.ci/python 3.13 $(MODELS)-python) && "$$python" -m venv $(MODELS)
+	$(MODELS)/bin/python -m pip install --quiet --editable ".[finetune]" \
+		--requirement benchmarks/outside/requirements.txt
+	$(MODELS)/bin/python -m pip install --quiet --no-deps \
+		--requirement benchmarks/outside/requirements-alone.txt
+	touch $@
+
 finetune: $(VENV)/.has-finetune
 	$(RUN) examples.finetune $(ARGS)
+
+lora: $(VENV)/.has-finetune
+	$(RUN) examples.lora $(ARGS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

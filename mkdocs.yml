@@ -43,6 +43,7 @@ nav:
       - tutorial.md
       - moving.md
       - frameworks.md
+      - recipes.md
       - migrating.md
   - Guides:
       - autocast.md

@@ -28,6 +28,11 @@ class Corpus:
         stretches = np.array_split(tokens.astype(np.int32), min(100, len(tokens) // 500))
         self.train = np.concatenate([s for i, s in enumerate(stretches) if i % 10 != 9])
         self.held_out = np.concatenate(stretches[9::10])
+        if len(self.held_out) <= length:
+            raise SystemExit(
+                f"A tenth of the text is held out, which gives {len(self.held_out)} tokens. "
+                f"Sequences of {length} need more: take a longer text, or shorter sequences."
+            )
         self.length, self.batch_size = length, batch_size
 
     @classmethod

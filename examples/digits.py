@@ -16,7 +16,7 @@ import optax
 from sklearn.datasets import load_digits
 
 import optax_mp as omp
-from examples import options
+from examples import options, training
 
 DECAY, BATCH, HELD_OUT = 0.95, 64, 397
 Batch = tuple[np.ndarray, np.ndarray]
@@ -53,7 +53,7 @@ def in_float16(
     inner = optax.chain(optimizer, omp.track_ema(DECAY))
     tx = omp.mixed_precision(inner, loss_scale=omp.dynamic_loss_scale(2**12))
 
-    @jax.jit
+    @training.jit
     def step(params: Any, state: Any, batch_stats: Any, images: Any, labels: Any) -> Any:
         def scaled(params: Any) -> tuple[Any, Any]:
             value, new_stats = loss(params, batch_stats, images.astype(jnp.float16), labels)
@@ -77,7 +77,7 @@ def in_float16(
 def in_float32(tx: optax.GradientTransformation, variables: Any, batches: list[Batch]) -> Result:
     """Plain optax, with the corrupt batch left out by hand."""
 
-    @jax.jit
+    @training.jit
     def step(params: Any, state: Any, batch_stats: Any, average: Any, *batch: Any) -> Any:
         grads, batch_stats = jax.grad(loss, has_aux=True)(params, batch_stats, *batch)
         updates, state = tx.update(grads, state, params)

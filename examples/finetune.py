@@ -3,10 +3,8 @@
 import argparse
 from typing import Any
 
-import numpy as np
-
 import optax_mp as omp
-from examples import data, gpt2, model, modes, options, training
+from examples import data, gpt2, hub, model, modes, options, training
 
 
 def compare(size: model.Size, weights: Any, corpus: data.Corpus, args: argparse.Namespace) -> None:
@@ -48,12 +46,9 @@ def arguments() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     args = arguments().parse_args()
-    text, folder = data.read_text(args.text), gpt2.locate(args.model)
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text).ids
-    compare(*gpt2.load(folder), data.Corpus(np.array(tokens), batch_size=2), args)
+    text, folder = data.read_text(args.text), hub.locate(args.model)
+    compare(*gpt2.load(folder), data.Corpus(hub.tokenize(folder, text), batch_size=2), args)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 
 from examples import model
 
-FILES = ("config.json", "model.safetensors", "tokenizer.json")
 _NAMES = {
     "embed": "wte",
     "embed_positions": "wpe",
@@ -26,16 +25,6 @@ _NAMES = {
     "scale": "weight",
 }
 _THIRDS = ("query", "key", "value")  # the parts of c_attn
-
-
-def locate(name: str) -> Path:
-    """The folder `name` or, if there is none, a download of the model with that name."""
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import hf_hub_download
-
-    paths = [hf_hub_download(name, file) for file in FILES]
-    return Path(paths[0]).parent
 
 
 def load(folder: Path) -> tuple[model.Size, nnx.State]:

@@ -16,6 +16,16 @@ import optax_mp as omp
 from examples.model import Loss
 
 
+def jit(fn: Callable, **options: Any) -> Callable:
+    """`jax.jit`. On a CPU it keeps the roundings to 16 bits, which that compiler would drop."""
+    as_an_accelerator_rounds = {
+        "xla_allow_excess_precision": False,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(fn, compiler_options=as_an_accelerator_rounds if on_cpu else None, **options)
+
+
 def schedule(peak: Any, steps: int) -> optax.Schedule:
     """A linear warm-up over a twentieth of the steps, then a cosine down to a tenth."""
     shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20 + 1, steps + 2, 0.1)
@@ -52,8 +62,8 @@ class Trainer:
     """Compiles once, for any number of runs."""
 
     def __init__(self, tx: optax.GradientTransformation, loss: Loss, held_out: np.ndarray) -> None:
-        self.tx, self.held_out, self.loss = tx, held_out, jax.jit(loss)
-        self.step = jax.jit(make_step(tx, loss), donate_argnums=(0, 1))
+        self.tx, self.held_out, self.loss = tx, held_out, jit(loss)
+        self.step = jit(make_step(tx, loss), donate_argnums=(0, 1))
 
     def evaluate(self, params: Any) -> float:
         return float(np.mean([self.loss(params, batch) for batch in self.held_out]))

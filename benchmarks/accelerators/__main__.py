@@ -14,6 +14,8 @@ PARTS = {
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,
+    "cache": autocast.cache_in_place,
+    "cudnn": autocast.cudnn_attention,
     "float8": autocast.float8_kernels,
 }
 

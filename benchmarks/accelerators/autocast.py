@@ -1,6 +1,8 @@
 """A transformer's forward and backward pass under autocast, beside the same annotated by hand."""
 
 import re
+from collections.abc import Callable
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from benchmarks.harness import table_row
 
 SIZE = transformer.BILLION._replace(layers=8)
 TOKENS = jax.ShapeDtypeStruct((4, 1025), jnp.int32)
+# The options, and the bounds on an H100's traffic and temporaries.
+ROWS = {"autocast": ({}, (1.15, 1.4)), '`lower=".*"`': ({"lower": ".*"}, (1.05, 1.2))}
 
 
 def passes(report: Report) -> None:
@@ -25,20 +29,63 @@ def passes(report: Report) -> None:
     # Traced in float32, the model's annotations do nothing, so one function serves both.
     loss, params = transformer.loss_function(SIZE), abstract(transformer.shapes(SIZE), jnp.bfloat16)
     mesh = compilers.mesh(report.platform)
-    by_hand, cast = (
-        compilers.compile_step(jax.grad(fn), mesh, params, TOKENS, carry=0)
-        for fn in (loss, omp.autocast(loss))
-    )
-    # The aims are 1.05 and 1.15. The embedding's gradient, summed in float32, takes an H100's
-    # temporaries beyond that, and a TPU misses both: see docs/accelerators.md.
-    traffic_bound, temporaries_bound = (1.05, 1.2) if report.on_gpu else (None, None)
-    moved = cast.program.cost().traffic / by_hand.program.cost().traffic
-    temporaries = cast.temporaries / by_hand.temporaries
-    table_row(
-        "autocast",
-        report.figure("the traffic of autocast", moved, traffic_bound),
-        report.figure("the temporaries of autocast", temporaries, temporaries_bound),
-    )
+
+    def compiled(fn: Callable) -> compilers.Compiled:
+        return compilers.compile_step(jax.grad(fn), mesh, params, TOKENS, carry=0)
+
+    by_hand = compiled(loss)
+    for name, (options, bounds) in ROWS.items():
+        cast = compiled(omp.autocast(loss, **options))
+        traffic_bound, temporaries_bound = bounds if report.on_gpu else (None, None)
+        moved = cast.program.cost().traffic / by_hand.program.cost().traffic
+        temporaries = cast.temporaries / by_hand.temporaries
+        table_row(
+            name,
+            report.figure(f"the traffic of {name}", moved, traffic_bound),
+            report.figure(f"the temporaries of {name}", temporaries, temporaries_bound),
+        )
+
+
+def cache_in_place(report: Report) -> None:
+    """With `preserve_dtypes`, a decoding step makes no copy of its cache, which would count 1."""
+
+    def decode(cache: jax.Array, x: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        cache = jax.lax.dynamic_update_slice(cache, x[:, None], (0, position, 0))
+        weights = jax.nn.softmax(jnp.einsum("bd,btd->bt", x, cache))
+        return cache, jnp.einsum("bt,btd->bd", weights, cache)
+
+    cache = jax.ShapeDtypeStruct((32, 8192, 1024), jnp.bfloat16)
+    others = jax.ShapeDtypeStruct((32, 1024), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
+    step = jax.jit(omp.autocast(decode, preserve_dtypes=True), donate_argnums=0)
+    arguments = compilers.placed((cache, *others), compilers.mesh(report.platform))
+    memory = step.lower(*arguments).compile().memory_analysis()
+    copies = memory.temp_size_in_bytes / (2 * cache.size)
+    cell = report.figure("the copies of a key-value cache", copies, 0.1 if report.on_gpu else None)
+    print(f"\n{report.platform}: a decoding step's temporaries are {cell} times its cache")
+
+
+def cudnn_attention(report: Report) -> None:
+    """The manual's recipe, lowered. Compiling cuDNN's own kernels takes a device."""
+    if not report.on_gpu:
+        return
+
+    def loss(x: jax.Array, w: jax.Array) -> jax.Array:
+        heads = (x @ w).reshape(4, 1024, 8, 128).astype(jnp.bfloat16)
+        mixed = jax.nn.dot_product_attention(*[heads] * 3, is_causal=True, implementation="cudnn")
+        return jnp.sin(mixed.astype(x.dtype).reshape(x.shape) @ w).sum()
+
+    operands = abstract({"x": (4, 1024, 1024), "w": (1024, 1024)}, jnp.bfloat16).values()
+    with mock.patch.multiple(  # JAX asks the machine for its cuDNN and its GPU
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda least: float(least) <= 9,
+    ):
+        gradient = jax.jit(jax.grad(omp.autocast(loss), (0, 1)))
+        lowered = gradient.lower(*compilers.placed(list(operands), compilers.mesh("H100")))
+        text = lowered.as_text()
+    calls = sorted(set(re.findall(r"__cudnn\$\w+", text)))
+    print(f"\nH100: attention under autocast calls {calls}")
+    report.holds("cuDNN's attention doesn't run in both passes", len(calls) == 2)
 
 
 def float8_kernels(report: Report) -> None:

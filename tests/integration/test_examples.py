@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 import optax_mp as omp
 from benchmarks import harness, step, workloads
-from examples import data, finetune, gpt2, model, training
+from examples import data, finetune, gpt2, hub, model, training
 from optax_mp._core.platforms import forms_of
 
 SIZE = model.Size(width=16, heads=2, layers=1)
@@ -140,8 +140,11 @@ def test_fine_tuning_a_tiny_checkpoint(tmp_path, capsys):
     save_file(saved, tmp_path / "model.safetensors")
     config = dict(vocab_size=256, n_positions=64, n_embd=8, n_head=2, n_layer=1)
     (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match=r"lacks tokenizer\.json"):
+        hub.locate(str(tmp_path))
+    (tmp_path / "tokenizer.json").touch()
 
-    size, weights = gpt2.load(gpt2.locate(str(tmp_path)))
+    size, weights = gpt2.load(hub.locate(str(tmp_path)))
     keys = weights["blocks"][0]["attn"]["key"]["kernel"][...]
     np.testing.assert_array_equal(keys[:, 1], saved["transformer.h.0.attn.c_attn.weight"][:, 12:16])
     args = argparse.Namespace(
