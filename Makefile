@@ -15,12 +15,12 @@ demo: $(VENV)/.has-examples
 # JAX fixes the number of devices at start-up, so the tests on eight get processes of their own.
 PYTEST := $(RUN) pytest -q -n 2
 QUICKLY := QUICK_CODEGEN=1 $(PYTEST) -m "not usual_codegen"
-ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration/test_devices.py
+ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration/test_devices*.py
 
 test: $(VENV)/.has-test
 	$(ON_EIGHT)
 	$(PYTEST) -m usual_codegen tests/precision
-	$(QUICKLY) --ignore tests/integration/test_devices.py
+	$(QUICKLY) --ignore-glob "*/test_devices*.py"
 
 # The part that another version of jax could break: tracing, sharding, lowering, rounding and
 # saving. The rounding runs with the machine code that users get.
@@ -30,7 +30,7 @@ test-jax: $(VENV)/.has-test
 	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/autocast \
 		tests/formats tests/numerics tests/state/test_strangers.py tests/precision/test_forms.py \
 		tests/precision/test_windows.py tests/integration/test_checkpoints.py \
-		tests/integration/test_frameworks.py
+		tests/integration/test_frameworks.py tests/reports/test_rounding.py
 
 lint: $(VENV)/.has-lint
 	$(RUN) ruff check .

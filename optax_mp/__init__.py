@@ -34,6 +34,8 @@ from optax_mp._reports.faults import TrainingStalled, check, last_overflow
 from optax_mp._reports.memory import MemoryReport, memory_report
 from optax_mp._reports.precision import PrecisionReport, precision_report
 from optax_mp._reports.ranges import RangeReport, range_report
+from optax_mp._reports.rounding.report import rounding_report
+from optax_mp._reports.rounding.result import RoundingReport
 from optax_mp._state.carry_over import carry_over
 from optax_mp._state.scaling import scale_gradient, scale_loss, unscale
 from optax_mp._state.shardings import state_shardings
@@ -58,6 +60,7 @@ __all__ = [
     "MuonState",
     "PrecisionReport",
     "RangeReport",
+    "RoundingReport",
     "Routes",
     "SpikeState",
     "StaticScaleState",
@@ -93,6 +96,7 @@ __all__ = [
     "orthogonalize",
     "precision_report",
     "range_report",
+    "rounding_report",
     "scale_by_adam",
     "scale_by_muon",
     "scale_gradient",

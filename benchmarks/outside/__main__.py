@@ -50,6 +50,12 @@ def compare(description: str, model: Model) -> None:
     )
 
 
+def report(description: str, model: Model, gradients: bool) -> None:
+    apply, weights, batch = model
+    found = omp.rounding_report(omp.autocast(apply), weights, batch, gradients=gradients)
+    print(f"\n{description}\n{found.to_text(max_rows=5)}", flush=True)
+
+
 def nudge(weight: jax.Array) -> jax.Array:
     """Off by as much as rounding to bfloat16 would make it, even if it has been rounded before."""
     return weight * (1 + jax.random.uniform(jax.random.key(2), weight.shape, minval=-1) * 2**-8.5)
@@ -58,11 +64,17 @@ def nudge(weight: jax.Array) -> jax.Array:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make models ARGS=", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--report", action="store_true", help="print rounding_report instead")
+    parser.add_argument("--gradients", action="store_true", help="for --report")
     args = parser.parse_args()
-    harness.table_head("model", "weights", "in bfloat16", "autocast", "noise in the weights alone")
+    if not args.report:
+        harness.table_head("model", "weights", "in bfloat16", "autocast", "noise in the weights")
     for name in args.models:
         description, build = MODELS[name]
-        compare(description, build())
+        if args.report:
+            report(description, build(), args.gradients)
+        else:
+            compare(description, build())
         jax.clear_caches()
 
 

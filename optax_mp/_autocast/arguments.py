@@ -45,11 +45,17 @@ def _parted(tree: PyTree) -> tuple[list[Any], Callable[[Sequence], PyTree]]:
     return list(filter(is_array, leaves)), joined
 
 
+def _array_count(tree: PyTree) -> int:
+    return sum(map(is_array, jax.tree.leaves(tree)))
+
+
 class Traced(NamedTuple):
     program: Program
     inputs: list[Any]
     finish: Callable[[Sequence], PyTree]  # from the program's results to the function's
     origins: Sequence[Origin] = ()
+    first_argument: Sequence[int] = ()  # the positions of its arrays among the inputs
+    results: int | None = None  # how many are the function's own, if changes to objects follow
 
     def graph(self) -> Call:
         return Call(self.program, list(map(Value, self.origins)), Site())
@@ -120,11 +126,15 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> 
         keywords = dict(zip(kwargs, given[len(args) :]))
         return build(list(trees[: len(inside)]))(*given[: len(args)], **keywords)
 
+    def described(traced: Traced, trees: Sequence[PyTree]) -> Traced:
+        start, end = (_array_count(trees[: len(inside) + n]) for n in (0, min(len(args), 1)))
+        return traced._replace(origins=_origins(trees, names), first_argument=range(start, end))
+
     outline: Any
     nodes, outline = jax.tree.flatten(trees, lambda x: modules.is_mutable(x) or modules.is_state(x))
     places = [index for index, node in enumerate(nodes) if modules.is_mutable(node)]
     if not places:
-        yield trace_pure(call, trees, widen)._replace(origins=_origins(trees, names))
+        yield described(trace_pure(call, trees, widen), trees)
         return
 
     def with_objects(nodes: list[Any], objects: list[Any]) -> list[PyTree]:
@@ -132,11 +142,14 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> 
         return outline.unflatten(given.get(index, node) for index, node in enumerate(nodes))
 
     with modules.tracking([nodes[index] for index in places]) as objects:
+        result_counts: list[int] = []
 
         def pure(*trees: PyTree) -> tuple[PyTree, modules.Changes]:
             nodes = outline.flatten_up_to(list(trees))
             states = [nodes[index] for index in places]
-            return objects.call(lambda copies: call(*with_objects(nodes, copies)), states)
+            result, changes = objects.call(lambda x: call(*with_objects(nodes, x)), states)
+            result_counts.append(_array_count(result))
+            return result, changes
 
         def finish(outputs: Sequence) -> PyTree:
             result, changes = traced.finish(outputs)
@@ -146,7 +159,7 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> 
         # Each object's state stands in its place, so its arrays get their paths in the argument.
         trees = with_objects(nodes, objects.states)
         traced = trace_pure(pure, trees, widen)
-        yield Traced(traced.program, traced.inputs, finish, _origins(trees, names))
+        yield described(traced._replace(finish=finish, results=result_counts[0]), trees)
 
 
 def _traces_as_given(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> bool:

@@ -68,9 +68,13 @@ class Interpreter:
         results = jaxprs.bare(program).outvars
         return _read(values, results, may_be_compact or [False] * len(results))
 
+    def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
+        """`rounding_report` overrides this, to watch the products and to switch them."""
+        return products.lowered(equation, operands, decision.rule, self.policy.arithmetic)
+
     def rewritten(self, program: Program, planned: Plan, dtypes: tuple, results: tuple) -> Program:
         """`program` as planned, for inputs of other `dtypes`. `results` is as for `_read`."""
-        known = _REWRITTEN.setdefault(program, {})
+        known = {} if self.policy.named else _REWRITTEN.setdefault(program, {})
         key = self.policy.arithmetic, planned, dtypes, results
         if key not in known:
             known[key] = jaxprs.traced_like(
@@ -156,7 +160,7 @@ def _look_up(step: _Step) -> list[Any]:
 
 
 def _product(step: _Step) -> list[Any]:
-    equation, (rule, is_marked) = step.equation, step.planned
+    equation, (rule, is_marked, _) = step.equation, step.planned
     if is_marked and rule in rules.UNCHANGED:
         return _as_traced(step)
     with jax.named_scope(graph.MARK + rule):
@@ -165,9 +169,7 @@ def _product(step: _Step) -> list[Any]:
         if rule in rules.IN_FLOAT32:
             result = products.in_float32(equation, step.as_traced())
         else:
-            result = products.lowered(
-                equation, step.compact(), rule, step.interpreter.policy.arithmetic
-            )
+            result = step.interpreter.lowered(equation, step.compact(), step.planned)
     asked_for = jaxprs.dtype_of(equation.outvars[0])
     return [result if asked_for == jnp.float32 else result.astype(asked_for)]
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.interpreters import ad
 
-from optax_mp._core.trees import is_traced
+from optax_mp._core.dtypes import is_traced
 
 Atom = Any  # a variable of a program, or a literal
 Equation = Any

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_mp._core.trees import PyTree, is_inexact
+from optax_mp._core.dtypes import is_inexact
+from optax_mp._core.trees import PyTree
 
 
 def _nnx() -> Any:

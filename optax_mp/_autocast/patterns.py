@@ -25,6 +25,9 @@ class Patterns(NamedTuple):
             return cls(argument, function=given)
         return cls(argument, tuple(checks.expressions(argument, given)))
 
+    def and_also(self, expressions: Sequence[str]) -> "Patterns":
+        return self._replace(expressions=(*self.expressions, *map(re.compile, expressions)))
+
     @property
     def is_empty(self) -> bool:
         return not self.expressions and self.function is None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_mp._autocast import graph, jaxprs, preserved, rules
-from optax_mp._autocast.graph import Call, Origin, Product, Site, Value
+from optax_mp._autocast.graph import Call, Names, Origin, Product, Site, Value
 from optax_mp._autocast.jaxprs import Atom, Program
 from optax_mp._autocast.rules import Policy, Rule
 from optax_mp._core.warn import warn
@@ -20,6 +20,8 @@ from optax_mp._core.warn import warn
 class Decision(NamedTuple):
     rule: Rule
     is_marked: bool  # by an inner autocast, whose decision stands
+    # If the policy is `named`: the product's own, or in a handwritten derivative its function's.
+    names: tuple[Names, ...] = ()
 
 
 class Surroundings(NamedTuple):
@@ -32,6 +34,7 @@ class Surroundings(NamedTuple):
     # A handwritten derivative has other lines and shapes than its function. If the function runs
     # in one way throughout, in float32 or as written, this is the rule for all of the derivative.
     inherited: Rule | None
+    names: tuple[Names, ...]  # of the function's lowered products, if the policy is `named`
 
 
 class Inner(NamedTuple):
@@ -54,10 +57,17 @@ class _Planner:
     decided: dict[Product, Rule]
     chosen: set[Value]
     held: dict[Value, np.dtype]
+    of_function: tuple[Names, ...] = ()  # in the rule of a custom derivative
+
+    def _names(self, product: Product) -> tuple[Names, ...]:
+        if not self.policy.named or self.decided[product] not in rules.LOWERED:
+            return ()
+        own = product.names()
+        return (own,) if own in self.of_function or not self.of_function else self.of_function
 
     def plan(self, call: Call) -> Plan:
         steps: dict[int, Decision | Inner] = {
-            position: Decision(self.decided[product], bool(product.marks))
+            position: Decision(self.decided[product], bool(product.marks), self._names(product))
             for position, product in call.own_products.items()
         }
         equations = jaxprs.equations(call.program)
@@ -96,12 +106,13 @@ class _Planner:
         elif rules.IN_FLOAT32.issuperset(changed):
             inherited = changed[0]
         scopes, origins = call.site.scopes, [x.origin for x in call.inputs]
-        if self.policy.keep.is_empty and self.policy.lower.is_empty:
+        if self.policy.keep.is_empty and self.policy.lower.is_empty and not self.policy.named:
             # No pattern reads the names, and they would make the plans of like layers differ.
             scopes = tuple(x for x in scopes if x == rules.KEPT_SCOPE or x.startswith(graph.MARK))
             origins = [Origin(x.depends_on_arguments) for x in origins]
         chosen = tuple(x in self.chosen for x in call.outputs)
-        return Surroundings(self.policy, scopes, tuple(origins), chosen, inherited)
+        names = tuple(x for product in call.products for x in self._names(product))
+        return Surroundings(self.policy, scopes, tuple(origins), chosen, inherited, names)
 
 
 def for_function(call: Call, arguments: Sequence[Any], policy: Policy) -> Plan:
@@ -126,5 +137,5 @@ def for_rule(program: Program, surroundings: Surroundings) -> tuple[Plan, tuple[
     decided = rules.decide(call.products, chosen, surroundings.policy)
     if surroundings.inherited:
         decided |= {x: surroundings.inherited for x in decided if decided[x] not in rules.UNCHANGED}
-    plan = _Planner(surroundings.policy, decided, chosen, held={}).plan(call)
+    plan = _Planner(surroundings.policy, decided, chosen, {}, surroundings.names).plan(call)
     return plan, tuple(x.origin for x in call.outputs)

@@ -30,6 +30,7 @@ class Policy(NamedTuple):
     keep: Patterns
     lower: Patterns
     preserve_dtypes: bool
+    named: bool = False  # for `rounding_report`: whether a decision carries its product's names
 
 
 class Rule(enum.StrEnum):
@@ -48,6 +49,7 @@ class Rule(enum.StrEnum):
 
 UNCHANGED = {Rule.NOT_ENTERED, Rule.AS_WRITTEN}
 IN_FLOAT32 = {Rule.KEEP_FLOAT32, Rule.KEEP, Rule.THIN, Rule.FIXED_FILTER}
+LOWERED = set(Rule) - UNCHANGED - IN_FLOAT32
 
 
 def _is_as_written(product: Product) -> bool:

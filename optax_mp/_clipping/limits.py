@@ -13,8 +13,10 @@ from jax import lax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.dtypes import multiply, widen
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.trees import Leaves, PyTree, as_updates, multiply, trainable, widen
+from optax_mp._core.trees import Leaves, PyTree
+from optax_mp._core.updates import as_updates, trainable
 from optax_mp._numerics.norms import Norm, axis_norms, global_norm, leaf_norms
 from optax_mp._numerics.packing import unstack
 

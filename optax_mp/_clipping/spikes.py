@@ -10,7 +10,8 @@ from optax_mp._clipping.limits import ClipState, clip_by_global_norm, limit_glob
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.trees import PyTree, as_updates, trainable
+from optax_mp._core.trees import PyTree
+from optax_mp._core.updates import as_updates, trainable
 from optax_mp._numerics.norms import axis_norms, global_norm
 
 _LEAST_SPREAD = 0.05  # of the mean; without a floor, a steady norm would make every step a spike

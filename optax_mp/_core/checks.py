@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core.trees import PyTree, is_inexact, is_narrow, is_traced, widen
+from optax_mp._core.dtypes import is_inexact, is_narrow, is_traced, widen
+from optax_mp._core.trees import PyTree
 
 Number = jax.typing.ArrayLike
 Keep = str | Sequence[str] | Callable[[str], bool] | None

@@ -12,7 +12,8 @@ import jax
 import optax
 
 from optax_mp._core import search
-from optax_mp._core.trees import PyTree, by_path, is_inexact
+from optax_mp._core.dtypes import is_inexact
+from optax_mp._core.trees import PyTree, by_path
 
 
 class Role(enum.Enum):

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_mp._core.dtypes import is_traced
 from optax_mp._core.sharding import agreeing, is_on_a_mesh, placed_like
-from optax_mp._core.trees import is_traced
 
 T = TypeVar("T")
 
 # Inside `with forms_of("gpu")` or "tpu", a CPU runs that platform's forms, for the tests.
 forms_of = jax.make_user_context("cpu")
+
+# Options for `jax.jit`. Without both, a CPU's compiler drops the rounding of a matmul's result.
+KEEP_ROUNDINGS = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def by_platform(

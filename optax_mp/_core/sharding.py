@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_mp._core.trees import PyTree, is_traced
+from optax_mp._core.dtypes import is_traced
+from optax_mp._core.trees import PyTree
 
 
 def explicit(x: Any) -> NamedSharding | None:

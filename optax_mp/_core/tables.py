@@ -66,7 +66,7 @@ class Report(abc.ABC):
             '<div style="max-height:30em;overflow:auto"><table>'
             f"<thead>{row(table.header, 'th')}</thead>"
             f"<tbody>{''.join(row(cells, 'td') for cells in table.rows)}</tbody>"
-            f"</table></div><p>{html.escape(table.summary)}</p>"
+            f'</table></div><pre style="white-space:pre-wrap">{html.escape(table.summary)}</pre>'
         )
 
 

@@ -9,23 +9,13 @@ import numpy as np
 import optax
 
 from optax_mp._core import channel, checks
+from optax_mp._core.dtypes import widen
+from optax_mp._core.fields import as_field, field_entries, unboxed
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.platforms import fence
 from optax_mp._core.sharding import copied_to, varying_like
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    as_field,
-    by_path,
-    field_entries,
-    flatten,
-    mirror,
-    path_id,
-    replace,
-    trainable,
-    unboxed,
-    widen,
-)
+from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, mirror, path_id, replace
+from optax_mp._core.updates import trainable
 from optax_mp._formats.codes import Grid
 from optax_mp._formats.layout import PACKED, Layout, LayoutOptions
 from optax_mp._formats.moment_format import Averager, Key, MomentFormat, Moments

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from optax_mp._core import checks
+from optax_mp._core.dtypes import wide_dtype
 from optax_mp._core.tables import PathReport, Table, shape_text
-from optax_mp._core.trees import PyTree, trainable, wide_dtype
+from optax_mp._core.trees import PyTree
+from optax_mp._core.updates import trainable
 from optax_mp._formats.moment_format import MomentFormat
 from optax_mp._formats.moments import chosen, named
 from optax_mp._numerics.packing import offsets

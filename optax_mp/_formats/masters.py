@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_mp._core.dtypes import widen
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import select, widen
+from optax_mp._core.updates import select
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like
 

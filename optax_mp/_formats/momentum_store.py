@@ -7,22 +7,13 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_mp._core import channel, checks
+from optax_mp._core.dtypes import widen
+from optax_mp._core.fields import as_field, field_entries
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import copied_to, placed_like
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    as_field,
-    by_path,
-    field_entries,
-    mirror,
-    path_id,
-    replace,
-    select,
-    trainable,
-    widen,
-)
+from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
+from optax_mp._core.updates import select, trainable
 from optax_mp._formats.moment_format import Key, MomentFormat, Momentum
 from optax_mp._formats.moments import format_of
 from optax_mp._numerics.noise import salt

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core import checks
-from optax_mp._core.trees import is_traced, multiply, real_dtype
+from optax_mp._core.dtypes import is_traced, multiply, real_dtype
 from optax_mp._numerics.norms import axis_norms, normalized
 from optax_mp._numerics.products import Products
 

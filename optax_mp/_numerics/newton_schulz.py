@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_mp._core.dtypes import is_inexact, widen
 from optax_mp._core.platforms import by_platform
 from optax_mp._core.sharding import on_auto_axes
-from optax_mp._core.trees import is_inexact, widen
 from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
 from optax_mp._numerics.products import Products

@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core import channel
+from optax_mp._core.dtypes import multiply, real_dtype, widen
 from optax_mp._core.platforms import by_platform, opaque, reduce_together
 from optax_mp._core.sharding import is_on_a_mesh
-from optax_mp._core.trees import multiply, real_dtype, widen
 from optax_mp._numerics.packing import pack, sum_by_owner
 
 # Powers of two: the unit of the small sum, the unit of the large sum, and the least plain sum

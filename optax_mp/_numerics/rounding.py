@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.trees import widen
+from optax_mp._core.dtypes import widen
 
 _FLOAT16_QUANTUM = 2.0**-24  # the spacing of float16's subnormals
 _LARGEST_SPLIT = np.uint32(0x7F7F7FFF).view(np.float32)  # rounds to a finite bfloat16

@@ -9,7 +9,9 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.trees import PyTree, as_updates, multiply, trainable
+from optax_mp._core.dtypes import multiply
+from optax_mp._core.trees import PyTree
+from optax_mp._core.updates import as_updates, trainable
 from optax_mp._formats import adam_store
 from optax_mp._formats.adam_store import AdamState
 from optax_mp._formats.layout import LayoutOptions

@@ -7,19 +7,12 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._core import channel, checks
+from optax_mp._core.dtypes import multiply
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import (
-    PyTree,
-    as_updates,
-    by_path,
-    mirror,
-    multiply,
-    replace,
-    select,
-    wide_leaves,
-)
+from optax_mp._core.trees import PyTree, by_path, mirror, replace
+from optax_mp._core.updates import as_updates, select, wide_leaves
 
 
 class EmaState(NamedTuple):

@@ -9,16 +9,8 @@ import optax
 
 from optax_mp._core import checks, search
 from optax_mp._core.checks import Keep
-from optax_mp._core.trees import (
-    PyTree,
-    as_updates,
-    by_path,
-    map_named,
-    mirror,
-    path_id,
-    trainable,
-    wide_leaves,
-)
+from optax_mp._core.trees import PyTree, by_path, map_named, mirror, path_id
+from optax_mp._core.updates import as_updates, trainable, wide_leaves
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like, salt
 

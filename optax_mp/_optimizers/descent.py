@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._core import checks
-from optax_mp._core.trees import PyTree, as_updates, mirror, trainable, wide_leaves
+from optax_mp._core.trees import PyTree, mirror
+from optax_mp._core.updates import as_updates, trainable, wide_leaves
 
 
 def on_wide_leaves(

@@ -8,8 +8,10 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.dtypes import multiply
 from optax_mp._core.holdings import Held
-from optax_mp._core.trees import PyTree, multiply, replace, trainable
+from optax_mp._core.trees import PyTree, replace
+from optax_mp._core.updates import trainable
 from optax_mp._formats.moments import chosen
 from optax_mp._formats.momentum_store import Momenta
 from optax_mp._optimizers.descent import descend, on_wide_leaves

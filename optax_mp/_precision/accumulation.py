@@ -6,19 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core import checks
+from optax_mp._core.dtypes import multiply, wide_dtype
+from optax_mp._core.fields import unboxed
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    by_path,
-    mirror,
-    multiply,
-    replace,
-    trainable,
-    unboxed,
-    wide_dtype,
-)
+from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, replace
+from optax_mp._core.updates import trainable
 
 
 class WindowState(NamedTuple):

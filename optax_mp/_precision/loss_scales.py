@@ -8,18 +8,11 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.dtypes import is_traced, multiply, widen
 from optax_mp._core.holdings import Held, Role
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    as_updates,
-    is_traced,
-    multiply,
-    select,
-    trainable,
-    widen,
-)
+from optax_mp._core.trees import Leaves, PyTree
+from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._precision.overflow import Record, empty_record, inspect, judge, record
 
 

@@ -11,22 +11,11 @@ import numpy as np
 import optax
 
 from optax_mp._core import channel, checks, search
+from optax_mp._core.dtypes import is_narrow, widen
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    as_updates,
-    by_path,
-    is_narrow,
-    mirror,
-    path_id,
-    replace,
-    select,
-    trainable,
-    wide_leaves,
-    widen,
-)
+from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
+from optax_mp._core.updates import as_updates, select, trainable, wide_leaves
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
 from optax_mp._numerics.noise import salt
 from optax_mp._numerics.norms import Norm

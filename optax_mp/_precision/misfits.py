@@ -7,7 +7,8 @@ import jax
 import optax
 
 from optax_mp._core import checks, search
-from optax_mp._core.trees import Leaves, PyTree, by_path, is_inexact, is_narrow
+from optax_mp._core.dtypes import is_inexact, is_narrow
+from optax_mp._core.trees import Leaves, PyTree, by_path
 from optax_mp._formats.masters import FORMATS, MasterFormat
 
 _WAYS_ROUND = {

@@ -10,7 +10,8 @@ import optax
 from jax import lax
 
 from optax_mp._core.checks import OTHER_TREE, Number
-from optax_mp._core.trees import Leaves, multiply, path_id
+from optax_mp._core.dtypes import multiply
+from optax_mp._core.trees import Leaves, path_id
 from optax_mp._numerics.norms import Norm, leaf_norms, total
 
 

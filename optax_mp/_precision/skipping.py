@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from optax_mp._core.dtypes import is_traced
 from optax_mp._core.platforms import branch, by_platform
-from optax_mp._core.trees import PyTree, is_traced
+from optax_mp._core.trees import PyTree
 
 
 class Stages(NamedTuple):

@@ -12,7 +12,8 @@ from optax_mp._core import checks, search
 from optax_mp._core.checks import Number
 from optax_mp._core.holdings import Held, Role
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.trees import Leaves, PyTree, by_path, select, trainable
+from optax_mp._core.trees import Leaves, PyTree, by_path
+from optax_mp._core.updates import select, trainable
 from optax_mp._formats.masters import FORMATS
 from optax_mp._numerics.norms import Norm
 from optax_mp._precision import accumulation, misfits, overflow

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._core import checks, search
+from optax_mp._core.dtypes import is_inexact, is_traced
+from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import on_device
-from optax_mp._core.trees import PyTree, is_inexact, is_traced, path_id, trainable, unboxed
+from optax_mp._core.trees import PyTree, path_id
+from optax_mp._core.updates import trainable
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
 from optax_mp._state.matching import optimized_part
@@ -92,15 +95,20 @@ def last_overflow(state: Any, params: PyTree) -> list[str]:
 
 def _advice(scale: float | None, dynamic: bool) -> str:
     lines = [
-        "Check that the loss itself is finite. If not, the fault is in the forward pass or the "
-        "data: compute softmax, norms and the loss in float32.",
+        "If the loss itself is not finite, no scale helps: the fault is in the forward pass or in "
+        "the data. optax_mp.rounding_report(autocast(loss, dtype), params, batch) finds the "
+        "matmuls that overflow, and gives the keep= that mends them.",
         "A gradient that is not finite spreads towards the input, so start at the listed leaf "
         "that is nearest to the loss. jax.debug_nans finds the operation.",
         "optax_mp.range_report, on float32 gradients, shows whether any scale fits float16. "
         "bfloat16 needs none.",
     ]
     if scale is not None and dynamic:
-        lines.append("If the scale has reached min_scale, lower that; it may be below 1.")
+        lines.append(
+            "If the scale has stalled at min_scale with a finite loss, a matmul of the backward "
+            "pass may overflow: rounding_report with gradients=True finds it. Or lower min_scale; "
+            "it may be below 1."
+        )
     elif scale is not None:
         lines.append("Lower the static scale, or use dynamic_loss_scale.")
     return "".join(f"\n  - {line}" for line in lines)

@@ -8,7 +8,8 @@ import optax
 from optax_mp._core import checks
 from optax_mp._core.holdings import Role, holdings
 from optax_mp._core.tables import Report, Table
-from optax_mp._core.trees import PyTree, trainable
+from optax_mp._core.trees import PyTree
+from optax_mp._core.updates import trainable
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

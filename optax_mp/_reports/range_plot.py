@@ -1,21 +1,38 @@
-"""The picture of a range report. This is the only module that imports matplotlib."""
+"""The picture of a range report. It is imported on demand, as matplotlib is optional."""
 
 import math
 
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 # Pairs of quantiles, from the outside in, each with its line width and label.
 _BANDS = ((0, 6, 0.8, "all values"), (1, 5, 2.5, "middle 98%"), (2, 4, 6, "middle 50%"))
 
 
+def _limits(dtype: np.dtype) -> tuple[float, float, float]:
+    info = jnp.finfo(dtype)
+    return float(info.smallest_subnormal) / 2, float(info.tiny), float(info.max)
+
+
+def shade_limits(axes: Axes, dtype: np.dtype, left: float, right: float) -> None:
+    """Shades what `dtype` can't hold, between `left` and `right`."""
+    zero, tiny, top = _limits(dtype)
+    for start, end, colour, label in (
+        (left, zero, "tab:red", "becomes zero"),
+        (max(zero, left), tiny, "tab:orange", "subnormal"),
+        (top, right, "tab:purple", "becomes inf"),
+    ):
+        if start < end:
+            axes.axvspan(start, end, color=colour, alpha=0.2, lw=0, label=label)
+
+
 def draw(
     spreads: dict[str, np.ndarray | None], dtype: np.dtype, scale: float, total: int
 ) -> Figure:
-    info = jnp.finfo(dtype)
-    zero, tiny, top = float(info.smallest_subnormal) / 2, float(info.tiny), float(info.max)
+    zero, _, top = _limits(dtype)
     rows = [row for row, spread in enumerate(spreads.values()) if spread is not None]
     values = np.array([spread for spread in spreads.values() if spread is not None]).reshape(-1, 7)
     left = min(zero, values.min(initial=1) * min(scale, 1)) / 30
@@ -25,9 +42,7 @@ def draw(
     power = math.log2(scale)
     scaled = f"Scaled by 2**{power:.0f}" if power.is_integer() else f"Scaled by {scale:g}"
     for axes, factor, title in zip(panels, (1, scale), ("Unscaled", scaled)):
-        axes.axvspan(left, zero, color="tab:red", alpha=0.2, lw=0, label="becomes zero")
-        axes.axvspan(zero, tiny, color="tab:orange", alpha=0.2, lw=0, label="subnormal")
-        axes.axvspan(top, right, color="tab:purple", alpha=0.2, lw=0, label="becomes inf")
+        shade_limits(axes, dtype, left, right)
         for low, high, width, label in _BANDS:
             axes.hlines(
                 rows, values[:, low] * factor, values[:, high] * factor, lw=width, label=label

@@ -10,8 +10,10 @@ import numpy as np
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.dtypes import is_traced
 from optax_mp._core.tables import Report, Table
-from optax_mp._core.trees import PyTree, is_traced, trainable
+from optax_mp._core.trees import PyTree
+from optax_mp._core.updates import trainable
 
 _HEADROOM = 8  # later gradients, and those of the activations, can be larger than these
 _QUANTILES = (0, 0.01, 0.25, 0.5, 0.75, 0.99, 1)

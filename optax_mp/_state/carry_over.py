@@ -11,9 +11,12 @@ import numpy as np
 import optax
 
 from optax_mp._core import checks, search
+from optax_mp._core.dtypes import is_inexact
+from optax_mp._core.fields import unboxed
 from optax_mp._core.holdings import Role, holdings
 from optax_mp._core.sharding import copied_to, on_device
-from optax_mp._core.trees import Leaves, PyTree, by_path, is_inexact, replace, trainable, unboxed
+from optax_mp._core.trees import Leaves, PyTree, by_path, replace
+from optax_mp._core.updates import trainable
 from optax_mp._formats import adam_store
 from optax_mp._formats.adam_store import AdamState, History, LayoutArrays
 from optax_mp._formats.codes import Grid

@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_mp._core.dtypes import is_inexact, multiply, widen
 from optax_mp._core.search import optimizer_state
-from optax_mp._core.trees import PyTree, is_inexact, multiply, replace, trainable, widen
+from optax_mp._core.trees import PyTree, replace
+from optax_mp._core.updates import trainable
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._precision import loss_scales
 from optax_mp._state.wiring import check_wiring, loss_scale

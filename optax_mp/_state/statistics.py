@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
+from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import on_device
-from optax_mp._core.trees import PyTree, by_path, unboxed
+from optax_mp._core.trees import PyTree, by_path
 from optax_mp._numerics.norms import global_norm
 from optax_mp._precision.accumulation import WeightedWindowState, Window, has_stepped
 from optax_mp._precision.loss_scales import DynamicScaleState

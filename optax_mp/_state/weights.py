@@ -6,19 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core import checks, search
+from optax_mp._core.dtypes import is_inexact, is_narrow, wide_dtype, widen
 from optax_mp._core.sharding import copied_to, on_device
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    by_path,
-    is_inexact,
-    is_narrow,
-    map_named,
-    replace,
-    trainable,
-    wide_dtype,
-    widen,
-)
+from optax_mp._core.trees import Leaves, PyTree, by_path, map_named, replace
+from optax_mp._core.updates import trainable
 from optax_mp._formats.masters import format_of, read
 from optax_mp._optimizers.average import EmaState
 from optax_mp._precision.master_step import MasterState

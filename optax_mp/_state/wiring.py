@@ -10,7 +10,8 @@ import optax
 
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
-from optax_mp._core.trees import PyTree, by_path, unboxed
+from optax_mp._core.fields import unboxed
+from optax_mp._core.trees import PyTree, by_path
 from optax_mp._optimizers.average import EmaState
 from optax_mp._precision.loss_scales import SCALERS
 from optax_mp._precision.master_step import MasterState

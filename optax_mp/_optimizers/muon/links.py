@@ -11,19 +11,12 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.dtypes import multiply, real_dtype
+from optax_mp._core.fields import as_field, field_entries
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.sharding import placed_like, zeros_beside
-from optax_mp._core.trees import (
-    Leaves,
-    PyTree,
-    as_field,
-    as_updates,
-    field_entries,
-    multiply,
-    real_dtype,
-    trainable,
-    wide_leaves,
-)
+from optax_mp._core.trees import Leaves, PyTree
+from optax_mp._core.updates import as_updates, trainable, wide_leaves
 from optax_mp._formats.moment_format import MomentFormat
 from optax_mp._formats.moments import chosen
 from optax_mp._formats.momentum_store import Momenta

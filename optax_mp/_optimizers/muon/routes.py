@@ -10,7 +10,8 @@ from optax.contrib import MuonDimensionNumbers
 
 from optax_mp._core import checks
 from optax_mp._core.tables import PathReport, Table, shape_text
-from optax_mp._core.trees import PyTree, trainable
+from optax_mp._core.trees import PyTree
+from optax_mp._core.updates import trainable
 from optax_mp._numerics.folds import Fold
 from optax_mp._optimizers.muon import defaults
 from optax_mp._optimizers.muon.doubts import Doubt, Leaf, doubt

@@ -1,0 +1,46 @@
+"""Telling arrays by their dtype, and reading 16-bit ones in float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def wide_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which to compute for a leaf stored in `dtype`."""
+    return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    return np.finfo(wide_dtype(dtype)).dtype
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in 32 bits or more, with the value that its own dtype stores.
+
+    A GPU's compiler drops a cast to 16 bits and back in some readers and not in others. Without
+    the barrier, a check could pass a value that its user then sees as inf.
+    """
+    dtype = wide_dtype(x.dtype)
+    if x.dtype == dtype:
+        return x
+    stored = jax.lax.optimization_barrier(x) if is_traced(x) else x
+    return jax.lax.convert_element_type(stored, dtype)
+
+
+def is_narrow(x: Any) -> bool:
+    return x.dtype.itemsize < 4
+
+
+def multiply(x: jax.Array, factor: jax.typing.ArrayLike) -> jax.Array:
+    """`x * factor` in the dtype of `x`, whatever the promotion rules in force."""
+    return x * jnp.asarray(factor, x.dtype)

@@ -1,0 +1,92 @@
+"""Groups of like matmuls, and the patterns that select them."""
+
+import collections
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from optax_mp._autocast import jaxprs
+from optax_mp._autocast.graph import Names, Product
+
+_NUMBER = re.compile(r"(\d+)")
+
+
+class Group(NamedTuple):
+    """Matmuls that differ only in the numbers in their names, such as one weight of each layer."""
+
+    members: dict[str, set[Names]]  # by the name that selects them
+    operations: int
+
+    @property
+    def matmuls(self) -> set[Names]:
+        return set().union(*self.members.values())
+
+    @property
+    def label(self) -> str:
+        """Such as "layers/*/mlp/up"."""
+        return "".join(x[0] if len(x) == 1 else "*" for x in _pieces(self.members))
+
+
+def _pieces(names: Iterable[str]) -> list[list[str]]:
+    """For names that are alike: text and numbers in turn, each with its different spellings."""
+    columns = zip(*map(_NUMBER.split, names))
+    return [sorted(set(column), key=lambda x: (len(x), x)) for column in columns]
+
+
+class Catalogue:
+    """The matmuls that an autocast lowers in one call.
+
+    Attributes:
+        groups: In the program's order.
+        matmuls: The names of all of them.
+    """
+
+    def __init__(self, lowered: Sequence[Product], total_operations: int) -> None:
+        self._total = max(total_operations, 1)
+        self._operations: collections.Counter[Names] = collections.Counter()
+        self._called: dict[str, set[Names]] = collections.defaultdict(set)
+        named = [(x.names(), x) for x in lowered]
+        for names, product in named:
+            self._operations[names] += product.operations
+            for name in filter(None, names):
+                self._called[name].add(names)
+        self.matmuls = set(self._operations)
+        self.groups = self._grouped(dict(named))
+
+    def _grouped(self, products: Mapping[Names, Product]) -> list[Group]:
+        members: dict[tuple, dict[str, set[Names]]] = collections.defaultdict(dict)
+        keys: dict[str, tuple] = {}
+        for names, product in products.items():
+            # The name that selects the fewest others. A weight wins a tie: it outlives an edit.
+            own = filter(None, (names.weight, names.scope, names.line))
+            name = min(own, key=lambda x: len(self._called[x]))
+            outline = name if name == names.line else tuple(_NUMBER.split(name)[::2])
+            key = keys.setdefault(name, (outline, names.line, jaxprs.sides(product.equation)))
+            members[key].setdefault(name, set()).add(names)
+        return [
+            Group(x, sum(self._operations[names] for names in set().union(*x.values())))
+            for x in members.values()
+        ]
+
+    def share(self, matmuls: Iterable[Names]) -> float:
+        """Of the arithmetic of all matmuls, lowered or not."""
+        return sum(self._operations[x] for x in matmuls) / self._total
+
+    def selected_by(self, names: Iterable[str]) -> set[Names]:
+        return set().union(*(self._called[name] for name in names))
+
+    def patterns(self, names: Collection[str]) -> list[str]:
+        """A few regular expressions that select what `names` do, and nothing else."""
+        by_group = ([x for x in group.members if x in names] for group in self.groups)
+        wanted = self.selected_by(names)
+        return [pattern for alike in by_group if alike for pattern in self._patterns(alike, wanted)]
+
+    def _patterns(self, alike: list[str], wanted: set[Names]) -> list[str]:
+        pieces = _pieces(alike)
+        any_number = [re.escape(x[0]) if len(x) == 1 else r"\d+" for x in pieces]
+        these_numbers = [re.escape(x[0]) if len(x) == 1 else f"({'|'.join(x)})" for x in pieces]
+        for parts in (any_number, these_numbers):
+            pattern = f"^{''.join(parts)}$"
+            if self.selected_by(filter(re.compile(pattern).search, self._called)) <= wanted:
+                return [pattern]
+        return [f"^{re.escape(name)}$" for name in alike]

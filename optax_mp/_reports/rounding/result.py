@@ -1,0 +1,106 @@
+"""What `rounding_report` returns."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from optax_mp._core.tables import Report, Table
+from optax_mp._reports.rounding.runs import Ranges
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Row(NamedTuple):
+    """A group of like matmuls. Its magnitudes are those of the forward pass in float32."""
+
+    name: str
+    layers: int
+    kept: int  # how many of the layers `keep` selects
+    share: float
+    error: float  # with this group alone lowered
+    ranges: Ranges
+
+    @property
+    def greatest_input(self) -> float:
+        return self.ranges.inputs.greatest
+
+    @property
+    def greatest_result(self) -> float:
+        return self.ranges.results.greatest
+
+    @property
+    def underflow(self) -> float:
+        return sum(x.underflowing for x in self.ranges) / max(sum(x.count for x in self.ranges), 1)
+
+
+def _percent(error: float) -> str:
+    return f"{100 * error:.3g}%" if math.isfinite(error) else "not finite"
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class RoundingReport(Report):
+    """What `rounding_report` found.
+
+    Attributes:
+        error: The results' distance from float32's, over their norm; inf if one is not finite.
+        keep: Patterns to add to `autocast`'s `keep`. It is empty for a sound model.
+        error_with_keep: The error of a run with those patterns added.
+        share_with_keep: The share of the matmuls' arithmetic that is still lowered then.
+        tolerance: As it was given.
+        dtype: That of the autocast.
+        groups: The rows, worst first. Each has its `name`, its number of `layers`, how many of them
+            are `kept`, its `share` of the arithmetic, the `error` that it causes alone, its
+            `greatest_input` and `greatest_result`, and the share of those that `underflow`.
+    """
+
+    error: float
+    keep: list[str]
+    error_with_keep: float
+    share_with_keep: float
+    tolerance: float
+    dtype: np.dtype
+    groups: list[Row]
+
+    def plot(self, max_groups: int = 40) -> "Figure":
+        """Each group's range beside the dtype's, for the worst groups. It needs matplotlib."""
+        from optax_mp._reports.rounding.plot import draw
+
+        return draw(self.groups[:max_groups], self.dtype, len(self.groups))
+
+    def _verdict(self) -> str:
+        error, tolerance = _percent(self.error), _percent(self.tolerance)
+        if self.error <= self.tolerance:
+            return f"The error is {error}, within the tolerance of {tolerance}. Nothing to keep."
+        mend = (
+            f"With keep={self.keep} added it is {_percent(self.error_with_keep)}, and "
+            f"{self.share_with_keep:.1%} of the arithmetic stays lowered."
+        )
+        if self.error_with_keep <= self.tolerance:
+            return f"The error is {error}, above the tolerance of {tolerance}.\n{mend}"
+        return (
+            f"The error is {error}, and the tolerance of {tolerance} can't be reached.\n{mend}\n"
+            "The rest comes from what preserve_dtypes stores in 16 bits, or from float32's own "
+            "rounding. Turn that option off, or raise the tolerance."
+        )
+
+    def _table(self) -> Table:
+        rows = [
+            (
+                x.name,
+                str(x.layers),
+                f"{x.share:.1%}",
+                _percent(x.error),
+                f"{x.greatest_input:.3g}",
+                f"{x.greatest_result:.3g}",
+                f"{x.underflow:.2%}",
+                "" if not x.kept else "all" if x.kept == x.layers else f"{x.kept} of {x.layers}",
+            )
+            for x in self.groups
+        ]
+        header = "matmuls", "layers", "share", "error alone", "max input", "max result"
+        title = f"Rounding to {self.dtype}, against float32"
+        table = Table(title, (*header, "underflow", "keep"), rows, self._verdict())
+        return table.without_empty_columns()
