@@ -31,7 +31,7 @@ def _release_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", "gpu", "tpu"])
 def each_form(request):
     """Runs a test in the CPU's form of the step, and in the accelerators'."""
     with forms_of(request.param):

@@ -11,8 +11,8 @@ import numpy as np
 
 from optax_mp._autocast import modules, wrappers
 from optax_mp._autocast.graph import Call, Origin, Site, Value
-from optax_mp._autocast.jaxprs import Program
 from optax_mp._autocast.rules import SIXTEEN_BITS
+from optax_mp._core.jaxprs import Program
 from optax_mp._core.trees import PyTree, by_path
 
 _CLOSED_OVER_MODULE = (

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_mp._autocast import jaxprs, plan
+from optax_mp._autocast import plan
 from optax_mp._autocast.arguments import trace_pure
 from optax_mp._autocast.graph import Origin
-from optax_mp._autocast.jaxprs import Program
 from optax_mp._autocast.plan import Plan, Surroundings
+from optax_mp._core import jaxprs
+from optax_mp._core.jaxprs import Program
 
 
 class CustomCall(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import jaxprs
-from optax_mp._autocast.jaxprs import Equation
+from optax_mp._core import jaxprs
+from optax_mp._core.jaxprs import Equation
 from optax_mp._core.sharding import on_auto_axes, varying_like
 
 _LEAST_SIDE = 64

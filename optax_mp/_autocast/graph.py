@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast import jaxprs
-from optax_mp._autocast.jaxprs import Atom, Equation, Program
+from optax_mp._core import jaxprs
+from optax_mp._core.jaxprs import Atom, Equation, Program
 
 # The autocast leaves its decisions in a program as named scopes that start with this.
 MARK = "autocast:"
@@ -136,6 +136,8 @@ class Call:
         name, operands = jaxprs.name(equation), self._read(equation.invars)
         if programs := jaxprs.inner_programs(equation):
             return self._add_calls(position, equation, programs, operands)
+        if name == "optimization_barrier":  # `cast` leaves one
+            return [Value(x.origin, equation, [x]) for x in operands]
         origin = _combined(operands)
         if name in jaxprs.VIEWS and operands[0].origin.path:
             origin = operands[0].origin

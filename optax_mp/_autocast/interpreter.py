@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import derivatives, graph, jaxprs, plan, products, rules
+from optax_mp._autocast import derivatives, graph, plan, products, rules
 from optax_mp._autocast.arguments import Traced, tracing
-from optax_mp._autocast.jaxprs import Atom, Equation, Program
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.values import Values, dtype_if_16_bits
+from optax_mp._core import jaxprs
+from optax_mp._core.jaxprs import Atom, Equation, Program
 from optax_mp._numerics.rounding import straight_through
 
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_mp._autocast import graph, jaxprs, preserved, rules
+from optax_mp._autocast import graph, preserved, rules
 from optax_mp._autocast.graph import Call, Names, Origin, Product, Site, Value
-from optax_mp._autocast.jaxprs import Atom, Program
 from optax_mp._autocast.rules import Policy, Rule
+from optax_mp._core import jaxprs
+from optax_mp._core.jaxprs import Atom, Program
 from optax_mp._core.warn import warn
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import graph, jaxprs
+from optax_mp._autocast import graph
 from optax_mp._autocast.graph import Call, Value
 from optax_mp._autocast.rules import SIXTEEN_BITS
+from optax_mp._core import jaxprs
 
 
 def _elements_from(value: Value) -> list[Value]:

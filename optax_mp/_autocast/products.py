@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_mp._autocast import float8, jaxprs
-from optax_mp._autocast.jaxprs import Equation
+from optax_mp._autocast import float8
 from optax_mp._autocast.rules import Arithmetic, Rule
+from optax_mp._core import jaxprs
+from optax_mp._core.jaxprs import Equation
 
 
 def _cast(operands: Sequence[Any], dtype: Any) -> list[Any]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import graph, jaxprs
+from optax_mp._autocast import graph
 from optax_mp._autocast.graph import Product, Value
 from optax_mp._autocast.patterns import Patterns
+from optax_mp._core import jaxprs
 
 KEPT_SCOPE = "keep_float32"
 SIXTEEN_BITS = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))

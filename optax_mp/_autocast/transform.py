@@ -1,5 +1,6 @@
 """`autocast`, and the way out of it."""
 
+import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,10 +11,13 @@ from optax_mp._autocast.interpreter import Interpreter
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.rules import KEPT_SCOPE, Arithmetic, Policy
 from optax_mp._autocast.wrappers import wrapped
-from optax_mp._core import checks
+from optax_mp._core import checks, jaxprs
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# So that a matmul's source line is the user's, and not that of `keep_float32`.
+jaxprs.hide_from_source_lines(os.path.dirname(__file__))
 
 
 def autocast(

@@ -22,7 +22,8 @@ class Message:
     norm: Any  # of `gradients`, or None if it was not measured
     state: list[jax.Array]
     run: jax.Array | None  # whether the step from `state` counts; None if it always does
-    settled: list[jax.Array] = dataclasses.field(default_factory=list)
+    # Pairs of a new array and the old one that it equals unless `run`.
+    settled: list[tuple[jax.Array, jax.Array]] = dataclasses.field(default_factory=list)
 
 
 _current: contextvars.ContextVar[Message | None] = contextvars.ContextVar("message", default=None)
@@ -57,8 +58,12 @@ def will_run(state_leaf: jax.Array) -> jax.Array | None:
     return message.run
 
 
-def settle(new_state: PyTree) -> None:
-    """Tells the wrapper that these arrays were selected by `will_run` already."""
+def settle(new_state: PyTree, old_state: PyTree) -> None:
+    """Tells the wrapper that `will_run`'s flag has chosen between these arrays already.
+
+    The wrapper believes it only where the old array is its own. A link in between may have
+    edited the state, and a skip must undo that too.
+    """
     message = _current.get()
     if message is not None:
-        message.settled += jax.tree.leaves(new_state)
+        message.settled += zip(jax.tree.leaves(new_state), jax.tree.leaves(old_state), strict=True)

@@ -1,25 +1,35 @@
-"""How a state says what it holds.
+"""How a state says what it holds. The readers go by this, and know no class of ours.
 
-A state with arrays that are not scalars has a method `holdings`, which lists them. The readers ask
-it, and go by path and shape only for the states of other libraries.
+A state is a NamedTuple. It may have:
+
+- `holdings()`, which lists its arrays that are not scalars.
+- `family()`, a name that it shares with the other classes that `carry_over` may fill it from.
+- `to_plain` and `from_plain`, if it keeps its arrays in a format: see `Portable`.
+- `check_continues(old)`, which raises if `carry_over` can't fill it from `old`.
+- `expanded()`, if it only stores another state more compactly: itself, with that one as it runs.
+
+The states of other libraries say nothing, so their arrays are told by path and shape.
 """
 
 import enum
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import optax
+from jax.sharding import NamedSharding
 
 from optax_mp._core import search
 from optax_mp._core.dtypes import is_inexact
-from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.sharding import fitted
+from optax_mp._core.trees import Leaves, PyTree, by_path
 
 
 class Role(enum.Enum):
     MASTER = enum.auto()
     MOMENT = enum.auto()
-    COPY = enum.auto()  # a mean of gradients or of weights
+    ACCUMULATOR = enum.auto()  # a mean of gradients
+    AVERAGE = enum.auto()  # a moving average of the weights
     BOOKKEEPING = enum.auto()  # an entry for each leaf, by position
 
 
@@ -27,6 +37,27 @@ class Held(NamedTuple):
     role: Role
     owner: str | None  # the path of the one parameter that the arrays belong to
     arrays: PyTree
+    encoded: bool = False  # if so, only `to_plain` knows what they mean
+    # From the owner's sharding and an array's shape, the array's sharding.
+    sharding: Callable[[NamedSharding, tuple[int, ...]], NamedSharding] = fitted
+    declared: bool = True  # false for the arrays of a state that says nothing
+
+
+class Plain(NamedTuple):
+    """What a state knows, in no format: its number of steps, and each parameter's moments."""
+
+    steps: jax.Array
+    leaves: dict[str, Any]
+
+
+@runtime_checkable
+class Portable(Protocol):
+    """`weights` has the parameters by path, and perhaps others too."""
+
+    def to_plain(self, weights: Leaves) -> Plain: ...
+
+    def from_plain(self, weights: Leaves, plain: Plain) -> Any:
+        """A state like this one, which holds `plain`."""
 
 
 def each_leaf(role: Role, tree: PyTree) -> list[Held]:
@@ -46,10 +77,27 @@ def owner_by_path(path: str, params: Collection[str]) -> str | None:
     return None
 
 
-def _declared(record: Any) -> list[Held]:
+def declared_by(record: Any) -> list[Held]:
     if isinstance(record, optax.MultiStepsState):
-        return each_leaf(Role.COPY, record.acc_grads)
+        return each_leaf(Role.ACCUMULATOR, record.acc_grads)
     return record.holdings() if hasattr(record, "holdings") else []
+
+
+def declared(state: PyTree) -> Iterator[Held]:
+    """What all the records of `state` say that they hold."""
+    for _, record in search.walk(state):
+        yield from declared_by(record)
+
+
+def in_role(role: Role, state: PyTree) -> list[tuple[str, jax.Array]]:
+    """Each owner with its array, for the roles that have one array for a parameter."""
+    return [(x.owner, x.arrays) for x in declared(state) if x.role is role and x.owner is not None]
+
+
+def with_arrays(record: Any, new_array: Callable[[Held], Any]) -> Any:
+    """`record` with `new_array(held)` for each array that it declares, unless that is None."""
+    new = {id(held.arrays): x for held in declared_by(record) if (x := new_array(held)) is not None}
+    return jax.tree.map(lambda array: new.get(id(array), array), record) if new else record
 
 
 def holdings(state: PyTree, params: dict[str, Any]) -> dict[int, Held]:
@@ -61,8 +109,15 @@ def holdings(state: PyTree, params: dict[str, Any]) -> dict[int, Held]:
         is_scalar_moment = owner not in (None, "<root>") and shape == params[owner].shape
         is_key = not is_inexact(array) and shape == (2,) and array.dtype == "uint32"
         if is_scalar_moment or (shape and not is_key):
-            found[id(array)] = Held(Role.MOMENT, owner, array)
-    for _, record in search.walk(state):
-        for held in _declared(record):
-            found |= {id(array): held for array in jax.tree.leaves(held.arrays)}
+            found[id(array)] = Held(Role.MOMENT, owner, array, declared=False)
+    for held in declared(state):
+        found |= {id(array): held for array in jax.tree.leaves(held.arrays)}
     return found
+
+
+def strangers(state: PyTree, params: dict[str, Any]) -> list[str]:
+    """The names of the classes in `state` that have arrays and don't say what those are."""
+    held = holdings(state, params)
+    holders = {id(x): record for _, record in search.walk(state) for x in jax.tree.leaves(record)}
+    silent = (holders.get(key) for key, x in held.items() if not x.declared)
+    return sorted({type(record).__name__ for record in silent if record is not None})

@@ -25,18 +25,19 @@ def is_on_a_mesh(tree: PyTree) -> bool:
     return any(mesh.size > 1 for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
 
 
+def _varying_axes(x: Any) -> frozenset:
+    return jax.typeof(x).manual_axis_type.varying
+
+
 def varying_like(tree: PyTree, others: PyTree) -> PyTree:
     """Under `shard_map`, `tree` typed as varying along each axis that any of `others` does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
 
-    def axes(x: Any) -> frozenset:
-        return jax.typeof(x).manual_axis_type.varying
-
-    wanted = frozenset().union(*map(axes, jax.tree.leaves(others)))
+    wanted = frozenset().union(*map(_varying_axes, jax.tree.leaves(others)))
 
     def vary(x: Any) -> Any:
-        missing = tuple(sorted(wanted - axes(x)))
+        missing = tuple(sorted(wanted - _varying_axes(x)))
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary, tree)
@@ -102,6 +103,18 @@ def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
 
     spec = [axes if divides(size, axes) else None for size, axes in zip(shape, sharding.spec)]
     return sharding.update(spec=PartitionSpec(*spec))
+
+
+def mean_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """The mean of `x` over the axes where `like` has length 1.
+
+    Under `shard_map` it is also over the devices that hold other parts of `x`, but the same `like`.
+    """
+    mean = x.mean([axis for axis, size in enumerate(like.shape) if size == 1], keepdims=True)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        across = tuple(sorted(_varying_axes(x) - _varying_axes(like)))
+        mean = jax.lax.pmean(mean, across) if across else mean
+    return placed_like(mean, like)
 
 
 def zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:

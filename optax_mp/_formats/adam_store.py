@@ -1,7 +1,7 @@
 """Adam's state, and the way between it and each leaf's plain moments."""
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,16 @@ import numpy as np
 import optax
 
 from optax_mp._core import channel, checks
-from optax_mp._core.dtypes import widen
 from optax_mp._core.fields import as_field, field_entries, unboxed
-from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.holdings import Held, Plain, Role
 from optax_mp._core.platforms import fence
 from optax_mp._core.sharding import copied_to, varying_like
 from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, mirror, path_id, replace
 from optax_mp._core.updates import trainable
-from optax_mp._formats.codes import Grid
 from optax_mp._formats.layout import PACKED, Layout, LayoutOptions
-from optax_mp._formats.moment_format import Averager, Key, MomentFormat, Moments
+from optax_mp._formats.moment_format import AdamRule, Key, MomentFormat, Moments
+from optax_mp._formats.moments import named
+from optax_mp._formats.recognition import format_of
 from optax_mp._numerics.noise import salt
 from optax_mp._numerics.packing import block_owners, pack, unpack, unstack
 
@@ -35,7 +35,7 @@ class LayoutArrays(NamedTuple):
     packed_first: jax.Array | None
     packed_second: jax.Array | None
     joined_at: jax.Array  # for each leaf, the count at which its moments were zero
-    grids: dict[str, Grid] | None
+    grids: dict[str, Any] | None  # by path, the format's statistics
 
 
 class AdamState(NamedTuple):
@@ -50,25 +50,31 @@ class AdamState(NamedTuple):
     second_moments: PyTree
     by_layout: dict[str, LayoutArrays]
 
+    def family(self) -> str:
+        return "adam"
+
     def holdings(self) -> list[Held]:
-        held = each_leaf(Role.MOMENT, self.first_moments)
-        held += each_leaf(Role.MOMENT, self.second_moments)
-        for arrays in field_entries(self.by_layout).values():
-            held.append(Held(Role.MOMENT, None, (arrays.packed_first, arrays.packed_second)))
-            held.append(Held(Role.BOOKKEEPING, None, arrays.joined_at))
-            for path, grid in field_entries(arrays.grids).items():
-                held.append(Held(Role.MOMENT, None if path == PACKED else path, grid))
-        return held
+        if not field_entries(self.by_layout):
+            return []
+        (arrays,), sharding = self.by_layout.values(), named(_options_of(self)[0]).sharding
+        first, second = by_path(self.first_moments), by_path(self.second_moments)
+        statistics = field_entries(arrays.grids)
+        own: dict[str, tuple] = {
+            path: (x, second.get(path), statistics.get(path)) for path, x in first.items()
+        }
+        own |= dict.fromkeys(_packed_paths(self), ())
+        packed = arrays.packed_first, arrays.packed_second, statistics.get(PACKED)
+        return [
+            Held(Role.BOOKKEEPING, None, arrays, encoded=True),  # but for what follows
+            Held(Role.MOMENT, None, packed, encoded=True),
+            *(Held(Role.MOMENT, path, x, True, sharding) for path, x in own.items()),
+        ]
 
+    def to_plain(self, weights: Leaves) -> Plain:
+        return Plain(unboxed(self.count), _histories(self, weights))
 
-class Rule(Averager, Protocol):
-    """An optimizer's maths, as a pytree. `gains` has what `corrections` gave on its last axis."""
-
-    def corrections(self, ages: jax.Array) -> jax.Array: ...
-
-    def direction(
-        self, first: jax.Array, second: jax.Array, grad: jax.Array, gains: jax.Array
-    ) -> jax.Array: ...
+    def from_plain(self, weights: Leaves, plain: Plain) -> "AdamState":
+        return _with_histories(self, weights, *plain)
 
 
 class History(NamedTuple):
@@ -83,13 +89,14 @@ class _Contents(NamedTuple):
     """A state's arrays, out of their boxes. `PACKED` is the path of the flat arrays."""
 
     stored: dict[str, Moments]
+    formats: dict[str, MomentFormat]
     joined_at: jax.Array
     fingerprint: str
 
 
 def _as_by_layout(contents: _Contents) -> Any:
     first, second, _ = contents.stored.get(PACKED, (None, None, None))
-    grids = {path: m.grid for path, m in contents.stored.items() if m.grid is not None}
+    grids = {path: m.statistics for path, m in contents.stored.items() if m.statistics is not None}
     arrays = LayoutArrays(first, second, contents.joined_at, grids or None)
     return as_field({contents.fingerprint: arrays} if contents.stored else {})
 
@@ -100,16 +107,23 @@ def fresh(params: PyTree, options: LayoutOptions) -> AdamState:
     stored = {path: places.format_of(path).zeros_pair(leaves[path]) for path in places.own}
     marks = dict.fromkeys(places.packed, Packed())
     first = mirror(params, marks | {path: m.first for path, m in stored.items()})
-    second = mirror(params, marks | {path: m.second for path, m in stored.items()})
+    seconds = {path: m.second for path, m in stored.items() if m.second is not None}
+    second = mirror(params, marks | seconds)
     if places.packed:
-        flat = places.format.zeros_pair(jnp.zeros(places.packed_size))
+        flat = places.format_of(PACKED).zeros_pair(jnp.zeros(places.packed_size))
         stored[PACKED] = varying_like(flat, [leaves[path] for path in places.packed])
-    contents = _Contents(stored, jnp.zeros(len(places), jnp.int32), places.fingerprint)
+    contents = _Contents(stored, {}, jnp.zeros(len(places), jnp.int32), places.fingerprint)
     return AdamState(jnp.zeros((), jnp.int32), first, second, _as_by_layout(contents))
 
 
 def _packed_paths(state: AdamState) -> list[str]:
     return [path for path, x in flatten(state.first_moments)[0].items() if isinstance(x, Packed)]
+
+
+def _options_of(state: AdamState) -> tuple[str, int]:
+    """The name of its format, and its alignment."""
+    name, alignment, _ = next(iter(state.by_layout)).rsplit("_", 2)
+    return name, int(alignment)
 
 
 def _layout_of(state: AdamState, weights: Leaves) -> Layout:
@@ -118,8 +132,7 @@ def _layout_of(state: AdamState, weights: Leaves) -> Layout:
     mine = {*packed, *by_path(state.first_moments)}
     leaves = {path: x for path, x in weights.items() if path in mine}
     _check_paths(state, leaves)
-    name, alignment, _ = next(iter(state.by_layout)).rsplit("_", 2) if mine else ("float32", 4, "")
-    return Layout(leaves, packed, name, int(alignment))
+    return Layout(leaves, packed, *(_options_of(state) if mine else ("float32", 4)))
 
 
 def _check_paths(state: AdamState, leaves: Any) -> None:
@@ -152,19 +165,23 @@ def _read(state: AdamState, places: Layout) -> _Contents:
     """Refuses a state that was made for another layout."""
     _check_paths(state, places)
     if not places:
-        return _Contents({}, jnp.zeros(0, jnp.int32), "")
+        return _Contents({}, {}, jnp.zeros(0, jnp.int32), "")
     fingerprint = _check_fingerprint(state, places)
     arrays = state.by_layout[fingerprint]
     first, second = by_path(state.first_moments), by_path(state.second_moments)
     if places.packed:
         first[PACKED] = unboxed(arrays.packed_first)
         second[PACKED] = unboxed(arrays.packed_second)
-    grids = {path: Grid(*map(unboxed, grid)) for path, grid in field_entries(arrays.grids).items()}
-    stored = {path: Moments(first[path], second[path], grids.get(path)) for path in first}
+    statistics = {p: type(x)(*map(unboxed, x)) for p, x in field_entries(arrays.grids).items()}
+    stored = {path: Moments(x, second.get(path), statistics.get(path)) for path, x in first.items()}
+    formats = {}
     for path, moments in stored.items():
-        for array, dtype in zip(moments[:2], places.format_of(path).dtypes):
+        # By what is stored, and not by the leaf's shape, which `shard_map` may have cut since init.
+        form = places.format if path == PACKED else places.format.for_dtype(places[path].dtype)
+        formats[path] = format_of(moments, (form, form.for_small_leaves))
+        for array, dtype in zip(moments[:2], formats[path].dtypes):
             checks.not_narrowed(path, array, dtype)
-    return _Contents(stored, unboxed(arrays.joined_at), fingerprint)
+    return _Contents(stored, formats, unboxed(arrays.joined_at), fingerprint)
 
 
 def _write(state: AdamState, count: jax.Array, contents: _Contents) -> AdamState:
@@ -177,26 +194,27 @@ def _write(state: AdamState, count: jax.Array, contents: _Contents) -> AdamState
 @functools.partial(jax.jit, static_argnums=0)
 def _step_leaf(
     form: MomentFormat,
-    rule: Rule,
+    rule: AdamRule,
     stored: Moments,
     grad: jax.Array,
     gains: jax.Array,
     key: Key,
     run: jax.Array | None,
 ) -> tuple[Moments, jax.Array]:
-    stored, first, second = form.advance_pair(stored, grad, rule, key, run)
-    return stored, rule.direction(first, second, widen(grad).astype(first.dtype), gains)
+    return form.step_pair(stored, grad, rule, gains, key, run)
 
 
-def step(rule: Rule, grads: Leaves, state: AdamState, places: Layout) -> tuple[Leaves, AdamState]:
+def step(
+    rule: AdamRule, grads: Leaves, state: AdamState, places: Layout
+) -> tuple[Leaves, AdamState]:
     """Each leaf's direction, and the new state. The packed leaves step as one."""
     contents = _read(state, places)
     count = optax.safe_increment(state.count)
     gains = rule.corrections((count - contents.joined_at).astype(float))
-    run = channel.will_run(state.count)
+    run, old = channel.will_run(state.count), dict(contents.stored)
 
     def step_leaf(path: str, grad: jax.Array, gains: jax.Array) -> jax.Array:
-        form = places.format_of(path)
+        form = contents.formats[path]
         key = salt(count, path_id(path)) if form.needs_noise else None
         stored, direction = _step_leaf(form, rule, contents.stored[path], grad, gains, key, run)
         contents.stored[path] = stored
@@ -213,15 +231,15 @@ def step(rule: Rule, grads: Leaves, state: AdamState, places: Layout) -> tuple[L
         flat = step_leaf(PACKED, pack(small, places.block, np.dtype(np.float32)), flat_gains)
         directions.update(zip(places.packed, unpack(flat, small, places.block)))
     if run is not None:
-        channel.settle(contents.stored)
+        channel.settle(contents.stored, old)
     return directions, _write(state, count, contents)
 
 
-def histories(state: AdamState, weights: Leaves) -> dict[str, History]:
+def _histories(state: AdamState, weights: Leaves) -> dict[str, History]:
     """The plain moments of each leaf of `state`, given parameters that include its own."""
     places = _layout_of(state, weights)
     contents = _read(state, places)
-    plain = {path: places.format_of(path).decode_pair(m) for path, m in contents.stored.items()}
+    plain = {path: contents.formats[path].decode_pair(m) for path, m in contents.stored.items()}
     if places.packed:
         like = [weights[path] for path in places.packed]
         parts = [unpack(flat, like, places.block) for flat in plain.pop(PACKED)]
@@ -230,10 +248,15 @@ def histories(state: AdamState, weights: Leaves) -> dict[str, History]:
     return {path: History(*plain[path], age) for path, age in zip(places, ages)}
 
 
-def with_histories(
+@functools.partial(jax.jit, static_argnums=0)
+def _encoded(form: MomentFormat, *arguments: Any) -> Moments:
+    return form.encode_pair(*arguments)
+
+
+def _with_histories(
     state: AdamState, weights: Leaves, count: jax.Array, given: dict[str, History]
 ) -> AdamState:
-    """The inverse of `histories`, in the layout and on the devices of `state`."""
+    """The inverse of `_histories`, in the layout and on the devices of `state`."""
     places = _layout_of(state, weights)
     contents = _read(state, places)
 
@@ -245,7 +268,7 @@ def with_histories(
 
     for path, like in contents.stored.items():
         first, second = (moment(index, path, like.first) for index in range(2))
-        encode = jax.jit(places.format_of(path).encode_pair)
-        contents.stored[path] = encode(first, second, salt(path_id(path)), like)
+        key = salt(path_id(path))
+        contents.stored[path] = _encoded(contents.formats[path], first, second, key, like)
     joined_at = jnp.array([int(count) - int(given[path].age) for path in places], jnp.int32)
     return _write(state, count, contents._replace(joined_at=joined_at))

@@ -14,13 +14,13 @@ from optax_mp._core.platforms import anew, fence
 from optax_mp._core.sharding import on_auto_axes, zeros_beside
 from optax_mp._formats import codes
 from optax_mp._formats.groups import Groups
-from optax_mp._formats.moment_format import Averager, Key, MomentFormat, Moments, Momentum
+from optax_mp._formats.moment_format import AdamRule, Key, Moments, Momentum, MomentumFormat
 
 _LARGEST_ROOT = 1e19  # its square is a finite float32
 
 
 @dataclasses.dataclass(frozen=True)
-class Int8(MomentFormat):
+class Int8(MomentumFormat):
     """8-bit codes, with a grid for each group.
 
     A step reads the codes and the gradient twice: to fit the grids, and to code the new moments.
@@ -44,7 +44,9 @@ class Int8(MomentFormat):
         scale = zeros_beside(like, self._groups(like).grid_shape, jnp.float32)
         return Momentum(jnp.zeros_like(like, jnp.int8), scale)
 
-    def holds(self, stored: Momentum) -> bool:
+    def holds(self, stored: Any) -> bool:
+        if not isinstance(stored, Momentum) or stored.values.dtype != np.int8:
+            return super().holds(stored)
         grid_shape = self._groups(stored.values).grid_shape
         return stored.scale is not None and stored.scale.shape == grid_shape
 
@@ -93,16 +95,16 @@ class Int8(MomentFormat):
             return self._encode_pair(pair, grid, key)
 
         pair = first.astype(jnp.float32), second.astype(jnp.float32)
-        return on_auto_axes(encode, pair, key, like.grid, like=like)
+        return on_auto_axes(encode, pair, key, like.statistics, like=like)
 
     def decode_pair(self, stored: Moments) -> tuple[jax.Array, jax.Array]:
         decode = functools.partial(self._groups(stored.first).elementwise, codes.decode_moments)
-        return on_auto_axes(decode, stored[:2], stored.grid, like=stored[:2])
+        return on_auto_axes(decode, stored[:2], stored.statistics, like=stored[:2])
 
     def _advance_pair(
-        self, stored: Moments, grad: jax.Array, rule: Averager, key: Key
+        self, stored: Moments, grad: jax.Array, rule: AdamRule, key: Key
     ) -> tuple[Moments, Any]:
-        def advance(stored: Any, grad: jax.Array, rule: Averager, key: Key) -> Any:
+        def advance(stored: Any, grad: jax.Array, rule: AdamRule, key: Key) -> Any:
             def average(first: jax.Array, second: jax.Array, grad: jax.Array) -> Any:
                 # An infinite second moment would take the codes of its whole group with it.
                 bounded = jnp.clip(grad, -_LARGEST_ROOT, _LARGEST_ROOT)
@@ -110,7 +112,7 @@ class Int8(MomentFormat):
 
             groups = self._groups(grad)
             first, second, cut_grad = map(groups.cut, (stored.first, stored.second, grad))
-            grid = codes.next_grid(groups, first, second, stored.grid, cut_grad, average)
+            grid = codes.next_grid(groups, first, second, stored.statistics, cut_grad, average)
             exact = average(*self.decode_pair(stored), grad)
             return self._encode_pair(exact, grid, key), exact
 

@@ -13,7 +13,7 @@ from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
 from optax_mp._formats.moment_format import MomentFormat
-from optax_mp._formats.moments import chosen, named
+from optax_mp._formats.moments import MomentsSpec, chosen, named
 from optax_mp._numerics.packing import offsets
 
 PACKED = "<packed>"  # stands for a path, where the flat arrays are treated like one more leaf
@@ -40,7 +40,7 @@ class Layout(PathReport[Slot]):
         self.format = named(moments)
         self.alignment = alignment
         self.packed = packed
-        self.block = alignment // self.format.dtypes[0].itemsize
+        self.block = alignment // self.format_of(PACKED).dtypes[0].itemsize
         *starts, self.packed_size = offsets([leaves[path].size for path in packed], self.block)
         start_of = dict(zip(packed, starts))
         slots = {
@@ -59,7 +59,10 @@ class Layout(PathReport[Slot]):
 
     def format_of(self, path: str) -> MomentFormat:
         """The format of a leaf's moments, or of the flat arrays."""
-        return self.format if path == PACKED else self.format.for_dtype(self[path].dtype)
+        if path == PACKED:
+            return self.format.for_small_leaves
+        form = self.format.for_dtype(self[path].dtype)
+        return form if form.suits(self[path].shape) else form.for_small_leaves
 
     def quantized(self, dtype: np.dtype) -> bool:
         """Whether the moments of a leaf of `dtype` are kept as codes."""
@@ -71,10 +74,10 @@ class Layout(PathReport[Slot]):
         The bytes are as allocated.
         """
         sizes = [self.format_of(path).pair_bytes(self[path].shape) for path in self.own]
-        sizes.append(self.format.pair_bytes((self.packed_size,)))
+        sizes.append(self.format_of(PACKED).pair_bytes((self.packed_size,)))
         first, second = map(sum, zip(*sizes))
         unused = self.packed_size - sum(self[path].size for path in self.packed)
-        padding = unused * sum(dtype.itemsize for dtype in self.format.dtypes)
+        padding = unused * sum(dtype.itemsize for dtype in self.format_of(PACKED).dtypes)
         return {
             "leaves": len(self),
             "elements": sum(slot.size for slot in self.values()),
@@ -114,12 +117,12 @@ class LayoutOptions(NamedTuple):
 
     @classmethod
     def checked(
-        cls, moments: str, mu_dtype: Any, pack_below: float | None, alignment: int | None
+        cls, moments: MomentsSpec, mu_dtype: Any, pack_below: float | None, alignment: int | None
     ) -> "LayoutOptions":
         form = chosen(moments, mu_dtype)
         below = checks.static("pack_below", pack_below, _PACK_BELOW)
         step = checks.count("alignment", checks.static("alignment", alignment, _ALIGNMENT))
-        if step % (itemsize := form.dtypes[0].itemsize):
+        if step % (itemsize := form.for_small_leaves.dtypes[0].itemsize):
             raise ValueError(
                 f"alignment is in bytes, and must be a multiple of {itemsize}, but got {step}."
             )
@@ -141,7 +144,7 @@ class LayoutOptions(NamedTuple):
 def layout(
     params: PyTree,
     *,
-    moments: str = "float32",
+    moments: MomentsSpec = "float32",
     mu_dtype: jax.typing.DTypeLike | None = None,
     pack_below: float | None = None,
     alignment: int | None = None,

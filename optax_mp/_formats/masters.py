@@ -10,6 +10,7 @@ import numpy as np
 from optax_mp._core.dtypes import widen
 from optax_mp._core.sharding import placed_like
 from optax_mp._core.updates import select
+from optax_mp._formats.recognition import format_of
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like
 
@@ -25,6 +26,9 @@ class MasterFormat(abc.ABC):
     def for_dtype(self, dtype: np.dtype) -> "MasterFormat":
         """The format that serves weights of `dtype` when this one is asked for."""
         return self
+
+    def holds(self, stored: Kept) -> bool:
+        return str(self.kept_dtype) == str(None if stored is None else stored.dtype)
 
     @abc.abstractmethod
     def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
@@ -142,15 +146,9 @@ FORMATS: dict[str, MasterFormat] = {
 }
 
 
-def format_of(kept: Kept) -> MasterFormat:
-    """The format that keeps such an array. A saved state names its format in no other way."""
-    for candidate in FORMATS.values():
-        if str(candidate.kept_dtype) == str(None if kept is None else kept.dtype):
-            return candidate
-    raise ValueError(
-        f"The state holds masters of dtype {getattr(kept, 'dtype', None)}, which no format keeps. "
-        "Save and restore a state in the dtypes that init gives it."
-    )
+def keeping(kept: Kept) -> MasterFormat:
+    """The format that keeps such an array."""
+    return format_of(kept, FORMATS.values())
 
 
 @functools.partial(jax.jit, static_argnums=0)

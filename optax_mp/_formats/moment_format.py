@@ -1,19 +1,19 @@
-"""What a way to store moments must do, for one signed momentum and for Adam's pair."""
+"""What a way to store moments must do. A format is one subclass, and one call of `register`."""
 
 import abc
 import dataclasses
-import math
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
-from optax_mp._core.dtypes import real_dtype, wide_dtype, widen
-from optax_mp._core.sharding import placed_like
+from optax_mp._core.dtypes import is_inexact, real_dtype, wide_dtype, widen
+from optax_mp._core.sharding import fitted, placed_like
 from optax_mp._core.updates import select
-from optax_mp._formats import codes
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like
 
@@ -21,7 +21,7 @@ Key = jax.Array | None  # seeds the rounding of a format that `needs_noise`
 
 
 class Momentum(NamedTuple):
-    """A stored momentum."""
+    """A stored momentum, of Lion or Muon."""
 
     values: jax.Array
     scale: jax.Array | None
@@ -30,29 +30,69 @@ class Momentum(NamedTuple):
 class Moments(NamedTuple):
     """Adam's stored moments, of one leaf or of all packed leaves."""
 
-    first: jax.Array
-    second: jax.Array
-    grid: codes.Grid | None
+    first: jax.Array  # shaped like the leaf
+    second: Any  # shaped like the leaf, or None
+    statistics: Any  # a NamedTuple of the format's other arrays, of any shapes; or None
 
 
-class Averager(Protocol):
+class AdamRule(Protocol):
+    """Adam's maths, as a pytree. `gains` has what `corrections` gave, on its last axis."""
+
+    def mean(self, first: jax.Array, grad: jax.Array) -> jax.Array: ...
+
+    def mean_square(self, second: jax.Array, square: jax.Array) -> jax.Array: ...
+
     def average(
         self, first: jax.Array, second: jax.Array, grad: jax.Array
     ) -> tuple[jax.Array, jax.Array]: ...
 
+    def corrections(self, ages: jax.Array) -> jax.Array:
+        """The factors that correct the bias of the first moment, then of the second."""
+
+    def direction(
+        self, first: jax.Array, root: jax.Array, grad: jax.Array, gains: jax.Array
+    ) -> jax.Array:
+        """`root` is that of the second moment, with its bias corrected."""
+
+    def root(self, second: jax.Array, gains: jax.Array) -> jax.Array: ...
+
+    def corrected_root(self, root: jax.Array, gains: jax.Array) -> jax.Array:
+        """`self.root(root**2, gains)`, which it need not take."""
+
 
 class MomentFormat(abc.ABC):
-    """Zeros take the sharding of the weight, and the other methods keep that of their input."""
+    """A way to store Adam's two moments. It must be hashable, as a frozen dataclass is.
+
+    Zeros take the sharding of the weight, and the other methods keep that of their input.
+    """
 
     name: str
     dtypes: tuple[np.dtype, np.dtype]  # of the first moment or the momentum, and of the second
     needs_noise: bool
     has_scales = False
 
-    def for_dtype(self, dtype: np.dtype) -> "MomentFormat":
+    @property
+    def for_small_leaves(self) -> "MomentFormat":
+        """The format of the packed leaves, and of those that this one doesn't `suit`."""
+        return self
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        return True
+
+    def for_dtype(self, dtype: np.dtype) -> Any:
         """The format for a leaf of `dtype`. float64 and complex moments are never cut short."""
         wide = wide_dtype(dtype)
         return self if wide == np.float32 else Floats(self.name, (wide, real_dtype(wide)))
+
+    def holds(self, stored: Any) -> bool:
+        """Whether these `Moments`, or this `Momentum`, were stored in this format."""
+        if isinstance(stored, Momentum):
+            return stored.values.dtype == self.dtypes[0]
+        return bool(is_inexact(stored.first) == jnp.issubdtype(self.dtypes[0], jnp.inexact))
+
+    def sharding(self, of_weight: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+        """For a stored array of `shape`. By default its axes are the weight's, perhaps shorter."""
+        return fitted(of_weight, shape)
 
     @property
     def wide_dtype(self) -> np.dtype:
@@ -60,17 +100,9 @@ class MomentFormat(abc.ABC):
         return wide_dtype(self.dtypes[0])
 
     def pair_bytes(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        first, second = (math.prod(shape) * dtype.itemsize for dtype in self.dtypes)
-        return first, second
-
-    @abc.abstractmethod
-    def zeros(self, like: jax.Array) -> Momentum: ...
-
-    @abc.abstractmethod
-    def encode(self, momentum: jax.Array, key: Key, like: Momentum) -> Momentum: ...
-
-    @abc.abstractmethod
-    def decode(self, stored: Momentum) -> jax.Array: ...
+        """Of the first moment and of the second, for a leaf of `shape`."""
+        first, *rest = jax.tree.leaves(_stored_shapes(self, shape))
+        return first.size * first.dtype.itemsize, sum(x.size * x.dtype.itemsize for x in rest)
 
     @abc.abstractmethod
     def zeros_pair(self, like: jax.Array) -> Moments: ...
@@ -83,9 +115,49 @@ class MomentFormat(abc.ABC):
     @abc.abstractmethod
     def decode_pair(self, stored: Moments) -> tuple[jax.Array, jax.Array]: ...
 
-    def holds(self, stored: Momentum) -> bool:
-        """Whether a saved momentum is in this format. Its state records no name."""
-        return stored.values.dtype == self.dtypes[0]
+    def _advance_pair(
+        self, stored: Moments, grad: jax.Array, rule: AdamRule, key: Key
+    ) -> tuple[Moments, Any]:
+        """The moments after `grad`, as they are stored and exactly."""
+        exact = rule.average(*self.decode_pair(stored), grad)
+        return self.encode_pair(exact[0], exact[1], key, stored), exact
+
+    def step_pair(
+        self,
+        stored: Moments,
+        grad: jax.Array,
+        rule: AdamRule,
+        gains: jax.Array,
+        key: Key,
+        run: jax.Array | None,
+    ) -> tuple[Moments, jax.Array]:
+        """The moments after `grad` if `run`, or else the old ones; and Adam's direction.
+
+        The direction comes from what is stored, which keeps the exact moments out of memory.
+        """
+        grad = placed_like(widen(grad).astype(self.wide_dtype), stored.first)
+        new, exact = self._advance_pair(stored, grad, rule, key)
+        stored = select(run, new, stored)
+        first, second = map(rounding.straight_through, exact, self.decode_pair(stored))
+        return stored, rule.direction(first, rule.root(second, gains), grad, gains)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stored_shapes(form: MomentFormat, shape: tuple[int, ...]) -> Moments:
+    return jax.eval_shape(form.zeros_pair, jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+class MomentumFormat(MomentFormat):
+    """One that can store a signed momentum alone too, for Lion and Muon."""
+
+    @abc.abstractmethod
+    def zeros(self, like: jax.Array) -> Momentum: ...
+
+    @abc.abstractmethod
+    def encode(self, momentum: jax.Array, key: Key, like: Momentum) -> Momentum: ...
+
+    @abc.abstractmethod
+    def decode(self, stored: Momentum) -> jax.Array: ...
 
     def advance(
         self, stored: Momentum, grad: jax.Array, rule: Callable, key: Key
@@ -94,28 +166,9 @@ class MomentFormat(abc.ABC):
         new, direction = rule(self.decode(stored), grad)
         return self.encode(new, key, stored), direction
 
-    def _advance_pair(
-        self, stored: Moments, grad: jax.Array, rule: Averager, key: Key
-    ) -> tuple[Moments, Any]:
-        exact = rule.average(*self.decode_pair(stored), grad)
-        return self.encode_pair(exact[0], exact[1], key, stored), exact
-
-    def advance_pair(
-        self, stored: Moments, grad: jax.Array, rule: Averager, key: Key, run: jax.Array | None
-    ) -> tuple[Moments, jax.Array, jax.Array]:
-        """The moments after `grad` if `run`, as they are stored and as floats.
-
-        The floats are decoded from what is stored, which keeps the exact ones out of memory.
-        """
-        grad = placed_like(widen(grad).astype(self.wide_dtype), stored.first)
-        new, exact = self._advance_pair(stored, grad, rule, key)
-        stored = select(run, new, stored)
-        first, second = map(rounding.straight_through, exact, self.decode_pair(stored))
-        return stored, first, second
-
 
 @dataclasses.dataclass(frozen=True)
-class Floats(MomentFormat):
+class Floats(MomentumFormat):
     """Floating moments. In 16 bits they round stochastically, or a slow one would freeze."""
 
     name: str

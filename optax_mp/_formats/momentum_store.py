@@ -9,13 +9,13 @@ import jax
 from optax_mp._core import channel, checks
 from optax_mp._core.dtypes import widen
 from optax_mp._core.fields import as_field, field_entries
-from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.holdings import Held, Role
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import copied_to, placed_like
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
 from optax_mp._core.updates import select, trainable
-from optax_mp._formats.moment_format import Key, MomentFormat, Momentum
-from optax_mp._formats.moments import format_of
+from optax_mp._formats.moment_format import Key, Momentum, MomentumFormat
+from optax_mp._formats.moments import of_momentum
 from optax_mp._numerics.noise import salt
 
 # `(hyperparameters, momentum, grad) -> (new momentum, direction)`
@@ -29,15 +29,17 @@ class Momenta(NamedTuple):
     scales: Any
 
     @classmethod
-    def zeros(cls, params: PyTree, form: MomentFormat) -> "Momenta":
+    def zeros(cls, params: PyTree, form: MomentumFormat) -> "Momenta":
         stored = {path: form.for_dtype(x.dtype).zeros(x) for path, x in trainable(params).items()}
         values = mirror(params, {path: m.values for path, m in stored.items()})
         scales = {path: m.scale for path, m in stored.items() if m.scale is not None}
         return cls(values, as_field(scales) if form.has_scales else None)
 
     def holdings(self) -> list[Held]:
-        scales = field_entries(self.scales)
-        return each_leaf(Role.MOMENT, self.values) + each_leaf(Role.MOMENT, scales)
+        return [
+            Held(Role.MOMENT, path, tuple(m), True, of_momentum(m).sharding)
+            for path, m in self._read().items()
+        ]
 
     def _read(self) -> dict[str, Momentum]:
         scales = by_path(field_entries(self.scales))
@@ -49,7 +51,7 @@ class Momenta(NamedTuple):
         return Momenta(values, replace(self.scales, scales))
 
     def decoded(self) -> Leaves:
-        return {path: format_of(m).decode(m) for path, m in self._read().items()}
+        return {path: of_momentum(m).decode(m) for path, m in self._read().items()}
 
     def with_decoded(self, given: Leaves) -> "Momenta":
         """These momenta, with those that `given` names stored in their place."""
@@ -57,13 +59,13 @@ class Momenta(NamedTuple):
         for path in stored.keys() & given.keys():
             like = stored[path]
             momentum = copied_to(given[path], like.values, cast=False)
-            stored[path] = jax.jit(format_of(like).encode)(momentum, salt(path_id(path)), like)
+            stored[path] = _encoded(of_momentum(like), momentum, salt(path_id(path)), like)
         return self._write(stored)
 
     def step(
         self,
         who: str,
-        form: MomentFormat,
+        form: MomentumFormat,
         rule: Rule,
         numbers: Any,
         grads: Leaves,
@@ -73,7 +75,7 @@ class Momenta(NamedTuple):
         stored, directions = self._read(), {}
         values = {path: m.values for path, m in stored.items()}
         checks.same_leaves("the gradients", grads, f"{who}'s state", values, checks.OTHER_TREE)
-        run = channel.will_run(count)
+        run, old = channel.will_run(count), dict(stored)
         for path, grad in grads.items():
             leaf_format = _checked_format(form, path, stored[path])
             key = salt(count + 1, path_id(path)) if leaf_format.needs_noise else None
@@ -81,15 +83,20 @@ class Momenta(NamedTuple):
                 leaf_format, rule, numbers, stored[path], grad, key, run
             )
         if run is not None:
-            channel.settle(stored)
+            channel.settle(stored, old)
         return directions, self._write(stored)
 
 
-def _checked_format(form: MomentFormat, path: str, stored: Momentum) -> MomentFormat:
+@functools.partial(jax.jit, static_argnums=0)
+def _encoded(form: MomentumFormat, *arguments: Any) -> Momentum:
+    return form.encode(*arguments)
+
+
+def _checked_format(form: MomentumFormat, path: str, stored: Momentum) -> MomentumFormat:
     form = form.for_dtype(stored.values.dtype)
     if not form.holds(stored):
         raise ValueError(
-            f"The momentum of {path!r} is kept as {format_of(stored).name!r}, so the state was "
+            f"The momentum of {path!r} is kept as {of_momentum(stored).name!r}, so the state was "
             f"made with other moments than {form.name!r}, or cast since. {checks.OTHER_TREE}"
         )
     return form
@@ -97,7 +104,7 @@ def _checked_format(form: MomentFormat, path: str, stored: Momentum) -> MomentFo
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _step_leaf(
-    form: MomentFormat,
+    form: MomentumFormat,
     rule: Rule,
     numbers: Any,
     stored: Momentum,

@@ -67,6 +67,16 @@ def stochastic(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
     return straight_through(x, jnp.where(jnp.isnan(x), x, rounded).astype(dtype))
 
 
+def add_unbiased(x: jax.Array, step: jax.Array, noise: jax.Array) -> jax.Array:
+    """`x + step`, rounded stochastically where the step is so small that float32 would lose it."""
+    if x.dtype != jnp.float32:
+        return x + step
+    spacing = from_bits(to_bits(lax.stop_gradient(x)) & 0x7F800000) * 2.0**-23
+    dither = ((noise >> 9).astype(jnp.float32) + 0.5) * 2.0**-23 - 0.5
+    is_small = (step != 0) & (jnp.abs(step) < 256 * spacing)
+    return x + (step + jnp.where(is_small, dither * spacing, 0))
+
+
 def low_bits(x: jax.Array) -> jax.Array:
     """The int16 difference between the bit patterns of `x` and of the nearest bfloat16.
 

@@ -15,6 +15,7 @@ from optax_mp._core.updates import as_updates, trainable
 from optax_mp._formats import adam_store
 from optax_mp._formats.adam_store import AdamState
 from optax_mp._formats.layout import LayoutOptions
+from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.norms import safe_sqrt
 from optax_mp._optimizers.descent import descend, on_wide_leaves
 
@@ -30,13 +31,16 @@ class _Adam:
     eps_root: Any
     nesterov: bool = dataclasses.field(metadata={"static": True})
 
+    def mean(self, first: jax.Array, grad: jax.Array) -> jax.Array:
+        return multiply(grad, self.one_minus_b1) + multiply(first, self.b1)
+
+    def mean_square(self, second: jax.Array, square: jax.Array) -> jax.Array:
+        return multiply(square, self.one_minus_b2) + multiply(second, self.b2)
+
     def average(
         self, first: jax.Array, second: jax.Array, grad: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        square = jnp.real(grad * jnp.conj(grad))
-        first = multiply(grad, self.one_minus_b1) + multiply(first, self.b1)
-        second = multiply(square, self.one_minus_b2) + multiply(second, self.b2)
-        return first, second
+        return self.mean(first, grad), self.mean_square(second, jnp.real(grad * jnp.conj(grad)))
 
     def corrections(self, ages: jax.Array) -> jax.Array:
         """The factors of the first moment, of the second and, with Nesterov, of the gradient."""
@@ -47,16 +51,24 @@ class _Adam:
             factors[0] = b1 / (1 - b1 ** (ages + 1))
         return jnp.stack(factors, axis=-1)
 
+    def root(self, second: jax.Array, gains: jax.Array) -> jax.Array:
+        square = multiply(second, gains[..., 1])
+        if self.eps_root is not None:
+            square += jnp.asarray(self.eps_root, square.dtype)
+        return safe_sqrt(square)
+
+    def corrected_root(self, root: jax.Array, gains: jax.Array) -> jax.Array:
+        if self.eps_root is not None:
+            return self.root(root * root, gains)
+        return multiply(root, jnp.sqrt(gains[..., 1]))
+
     def direction(
-        self, first: jax.Array, second: jax.Array, grad: jax.Array, gains: jax.Array
+        self, first: jax.Array, root: jax.Array, grad: jax.Array, gains: jax.Array
     ) -> jax.Array:
         mean = multiply(first, gains[..., 0])
         if self.nesterov:
             mean += multiply(grad, gains[..., 2])
-        square = multiply(second, gains[..., 1])
-        if self.eps_root is not None:
-            square += jnp.asarray(self.eps_root, square.dtype)
-        root = safe_sqrt(square) + jnp.asarray(self.eps, square.dtype)
+        root += jnp.asarray(self.eps, root.dtype)
         return mean / jnp.where(root == 0, 1, root).astype(mean.dtype)
 
 
@@ -68,7 +80,7 @@ def scale_by_adam(
     mu_dtype: jax.typing.DTypeLike | None = None,
     *,
     nesterov: bool = False,
-    moments: str = "float32",
+    moments: MomentsSpec = "float32",
     pack_below: float | None = None,
     alignment: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -130,7 +142,7 @@ def adamw(
     *,
     nesterov: bool = False,
     cautious: bool = False,
-    moments: str = "float32",
+    moments: MomentsSpec = "float32",
     pack_below: float | None = None,
     alignment: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:

@@ -11,8 +11,10 @@ from optax_mp._core.dtypes import multiply
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import PyTree, by_path, mirror, replace
+from optax_mp._core.trees import PyTree, by_path, mirror, path_id, replace
 from optax_mp._core.updates import as_updates, select, wide_leaves
+from optax_mp._numerics import rounding
+from optax_mp._numerics.noise import dither_like, salt
 
 
 class EmaState(NamedTuple):
@@ -22,18 +24,24 @@ class EmaState(NamedTuple):
     average: PyTree
 
     def holdings(self) -> list[Held]:
-        return each_leaf(Role.COPY, self.average)
+        return each_leaf(Role.AVERAGE, self.average)
 
 
 @jax.jit
 def _follow(
-    average: jax.Array, weight: jax.Array, update: jax.Array, share: Any, run: jax.Array | None
+    average: jax.Array,
+    weight: jax.Array,
+    update: jax.Array,
+    share: Any,
+    key: jax.Array,
+    run: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The new average, and the update to pass on."""
     target = placed_like(weight, average) + placed_like(update.astype(weight.dtype), average)
     # As a difference, it leaves the average of a weight that doesn't move exact.
-    moved = jnp.where(jnp.isinf(target), target, average + multiply(target - average, share))
-    average = select(run, moved, average)
+    step = multiply(target - average, share)
+    moved = rounding.add_unbiased(average, step, dither_like(average, key))
+    average = select(run, jnp.where(jnp.isinf(target), target, moved), average)
     return average, update if run is None else following(update, average)
 
 
@@ -73,9 +81,10 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
         run = channel.will_run(state.ema_count)
         for path, weight in weights.items():
             average = checks.not_narrowed(path, averages[path], weight.dtype)
-            averages[path], steps[path] = _follow(average, weight, steps[path], share, run)
+            key = salt(state.ema_count, path_id(path))
+            averages[path], steps[path] = _follow(average, weight, steps[path], share, key, run)
         if run is not None:
-            channel.settle(averages)
+            channel.settle(averages, by_path(state.average))
         state = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
         return as_updates(updates, steps, params), state
 

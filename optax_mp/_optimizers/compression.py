@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import checks, search
+from optax_mp._core import checks, dataflow, probe, search
 from optax_mp._core.checks import Keep
-from optax_mp._core.trees import PyTree, by_path, map_named, mirror, path_id
+from optax_mp._core.trees import PyTree, by_path, map_named, mirror, path_id, replace
 from optax_mp._core.updates import as_updates, trainable, wide_leaves
+from optax_mp._core.warn import quietly
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like, salt
+from optax_mp._optimizers import compression_warnings
 
 
 class CompressedState(NamedTuple):
@@ -21,34 +23,22 @@ class CompressedState(NamedTuple):
     compression_count: jax.Array
     inner_state: PyTree
 
+    def expanded(self) -> "CompressedState":
+        def widened(x: Any) -> Any:
+            return x.astype(jnp.float32) if _is_bfloat16(x) else x
 
-def _is_compressed(x: Any) -> bool:
+        return self._replace(inner_state=jax.tree.map(widened, self.inner_state))
+
+
+def _is_bfloat16(x: Any) -> bool:
     return getattr(x, "dtype", None) == jnp.bfloat16
-
-
-def expanded(inner_state: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_compressed(x) else x, inner_state)
-
-
-def _dependent(jaxpr: Any, inputs: list[bool]) -> list[bool]:
-    """For each result, whether it is computed from an input that is marked."""
-    marked = {id(var) for var, mark in zip(jaxpr.invars, inputs) if mark}
-    for equation in jaxpr.eqns:
-        marks = [id(var) in marked for var in equation.invars]
-        results = [any(marks)] * len(equation.outvars)
-        if equation.primitive.name == "jit":
-            results = _dependent(equation.params["jaxpr"].jaxpr, marks)
-        marked |= {id(var) for var, mark in zip(equation.outvars, results) if mark}
-    return [id(var) in marked for var in jaxpr.outvars]
 
 
 def _copies_of_weights(init: Callable[[PyTree], PyTree], params: PyTree) -> set[str]:
     """The paths in the state whose first value depends on the weights."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
-    traced, state = jax.make_jaxpr(init, return_shape=True)(shapes)
-    marks = _dependent(traced.jaxpr, [True] * len(traced.jaxpr.invars))
-    marked = jax.tree.unflatten(jax.tree.structure(state), marks)
-    return {path for path, mark in by_path(marked).items() if mark}
+    with quietly():  # the real call has given its warnings
+        return {path for path, sources in dataflow.trace(init, shapes).results.items() if sources}
 
 
 @jax.jit
@@ -75,6 +65,7 @@ def compress_state(
         bfloat16 float32
     """
     inner = checks.transformation("inner", inner)
+    compressed_paths: dict[tuple, set[str]] = {}  # by the state's dtypes, to spare an eager loop
 
     def wide(tree: PyTree) -> PyTree:
         return mirror(tree, wide_leaves(tree))
@@ -90,21 +81,38 @@ def compress_state(
         kept = checks.kept_paths(keep, list(by_path(state)))
         kept |= _copies_of_weights(inner.init, wide(params))
 
-        def stored(path: str, x: Any) -> Any:
-            suits = getattr(x, "dtype", None) == jnp.float32 and x.shape in shapes
-            return x.astype(jnp.bfloat16) if suits and path not in kept else x
-
-        return CompressedState(jnp.zeros((), jnp.int32), map_named(stored, state))
+        compressed = {
+            path: x.astype(jnp.bfloat16)
+            for path, x in by_path(state).items()
+            if getattr(x, "dtype", None) == jnp.float32 and x.shape in shapes and path not in kept
+        }
+        compression_warnings.warn_of_chance_shapes(inner.init, wide(params), state, compressed)
+        return CompressedState(jnp.zeros((), jnp.int32), replace(state, compressed))
 
     def update(
         grads: PyTree, state: CompressedState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, CompressedState]:
         checks.state_type("compress_state", state, CompressedState)
-        compressed = {path for path, x in by_path(state.inner_state).items() if _is_compressed(x)}
         like = grads if params is None else params
-        updates, new = inner.update(
-            mirror(like, wide_leaves(grads)), expanded(state.inner_state), wide(params), **extra
-        )
+        arrays = by_path(state.inner_state)
+        outline = tuple((path, x.dtype) for path, x in arrays.items() if hasattr(x, "dtype"))
+        is_new = outline not in compressed_paths
+        if is_new:
+            # What `inner` itself keeps in bfloat16 stays as it is.
+            own = probe.state_shapes(inner.init, wide(like))
+            found = {
+                p for p, x in arrays.items() if _is_bfloat16(x) and not _is_bfloat16(own.get(p))
+            }
+            compressed_paths[outline] = found
+        compressed = compressed_paths[outline]
+        old = replace(state.inner_state, {p: arrays[p].astype(jnp.float32) for p in compressed})
+
+        def step(old: PyTree) -> tuple[PyTree, PyTree]:
+            return inner.update(mirror(like, wide_leaves(grads)), old, wide(params), **extra)
+
+        if is_new:
+            compression_warnings.warn_of_differences(step, old, compressed)
+        updates, new = step(old)
         count = optax.safe_increment(state.compression_count)
 
         def stored(path: str, x: Any) -> Any:

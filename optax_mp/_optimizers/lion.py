@@ -9,10 +9,11 @@ import optax
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply
-from optax_mp._core.holdings import Held
-from optax_mp._core.trees import PyTree, replace
+from optax_mp._core.fields import unboxed
+from optax_mp._core.holdings import Held, Plain
+from optax_mp._core.trees import Leaves, PyTree, replace
 from optax_mp._core.updates import trainable
-from optax_mp._formats.moments import chosen
+from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
 from optax_mp._formats.momentum_store import Momenta
 from optax_mp._optimizers.descent import descend, on_wide_leaves
 
@@ -24,8 +25,19 @@ class LionState(NamedTuple):
     momenta: PyTree
     momentum_scales: Any  # by path, if the momentum is in 8 bits
 
+    def family(self) -> str:
+        return "lion"
+
     def holdings(self) -> list[Held]:
         return Momenta(self.momenta, self.momentum_scales).holdings()
+
+    def to_plain(self, weights: Leaves) -> Plain:
+        momenta = Momenta(self.momenta, self.momentum_scales)
+        return Plain(unboxed(self.lion_count), momenta.decoded())
+
+    def from_plain(self, weights: Leaves, plain: Plain) -> "LionState":
+        momenta = Momenta(self.momenta, self.momentum_scales)
+        return LionState(plain.steps, *momenta.with_decoded(plain.leaves))
 
 
 def _rule(rates: Any, momentum: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -38,10 +50,11 @@ def lion(
     learning_rate: optax.ScalarOrSchedule,
     b1: Number = 0.9,
     b2: Number = 0.99,
-    *,
+    mu_dtype: jax.typing.DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-3,
     mask: Any = None,
-    moments: str = "float32",
+    *,
+    moments: MomentsSpec = "float32",
 ) -> optax.GradientTransformationExtraArgs:
     """Lion (Chen et al., 2023): the sign of a blend of the gradient and its momentum.
 
@@ -49,6 +62,7 @@ def lion(
         learning_rate: A number or a schedule.
         b1: The momentum's share in the blend.
         b2: The decay of the momentum.
+        mu_dtype: bfloat16 or float16, for a momentum that is rounded stochastically.
         weight_decay: Decoupled decay: a number or a schedule.
         mask: As in `adamw`.
         moments: As in `scale_by_adam`, for the momentum.
@@ -59,7 +73,7 @@ def lion(
         [-0.5  0.5]
     """
     b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    rates, form = (b1, 1 - b1, b2, 1 - b2), chosen(moments)
+    rates, form = (b1, 1 - b1, b2, 1 - b2), chosen_for_momentum("Lion", moments, mu_dtype)
 
     def init(params: PyTree) -> LionState:
         return LionState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, form))

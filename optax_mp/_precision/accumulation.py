@@ -1,17 +1,20 @@
 """The mean of the finite micro-batch gradients in a window."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_mp._core import checks
-from optax_mp._core.dtypes import multiply, wide_dtype
+from optax_mp._core.dtypes import is_narrow, multiply, wide_dtype
 from optax_mp._core.fields import unboxed
 from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, replace
-from optax_mp._core.updates import trainable
+from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
+from optax_mp._core.updates import select, trainable
+from optax_mp._numerics import rounding
+from optax_mp._numerics.noise import dither_like, mix, salt
 
 
 class WindowState(NamedTuple):
@@ -24,8 +27,11 @@ class WindowState(NamedTuple):
     window_calls: jax.Array
     window_finite: jax.Array
 
+    def family(self) -> str:
+        return "accumulation"
+
     def holdings(self) -> list[Held]:
-        return each_leaf(Role.COPY, self.mean_gradient)
+        return each_leaf(Role.ACCUMULATOR, self.mean_gradient)
 
 
 class WeightedWindowState(NamedTuple):
@@ -37,16 +43,48 @@ class WeightedWindowState(NamedTuple):
     window_weight: jax.Array  # the sum of the weights in the mean
     last_weight: jax.Array
 
+    def family(self) -> str:
+        return "accumulation"
+
     def holdings(self) -> list[Held]:
-        return each_leaf(Role.COPY, self.mean_gradient)
+        return each_leaf(Role.ACCUMULATOR, self.mean_gradient)
+
+    def check_continues(self, old: "Window") -> None:
+        is_open = unboxed(old.window_calls) and unboxed(old.window_finite)
+        if is_open and isinstance(old, WindowState):
+            raise ValueError(
+                "The old state has accumulated micro-batches that have no weights. Take their "
+                "optimizer step first, with update(..., close_window=True)."
+            )
 
 
 Window = WindowState | WeightedWindowState
-WINDOWS = (WindowState, WeightedWindowState)
 
 
-def empty(params: PyTree, weighted: bool) -> Window:
-    zeros = {p: jnp.zeros_like(x, wide_dtype(x.dtype)) for p, x in trainable(params).items()}
+def checked_dtype(accumulator_dtype: Any) -> np.dtype:
+    if accumulator_dtype is None:
+        return np.dtype(np.float32)
+    dtype = checks.float_dtype("accumulator_dtype", accumulator_dtype)
+    if dtype not in (jnp.bfloat16, jnp.float32):
+        raise ValueError(
+            f"accumulator_dtype must be bfloat16 or float32, but got {dtype}. It holds unscaled "
+            "gradients, which need float32's range."
+        )
+    return dtype
+
+
+def _stored_dtype(leaf: jax.Array, dtype: np.dtype) -> np.dtype:
+    """float64 and complex gradients are never cut short."""
+    wide = wide_dtype(leaf.dtype)
+    return dtype if wide == np.float32 else wide
+
+
+def has_dtype(window: Window, dtype: np.dtype) -> bool:
+    return all(x.dtype == _stored_dtype(x, dtype) for x in by_path(window.mean_gradient).values())
+
+
+def empty(params: PyTree, weighted: bool, dtype: np.dtype) -> Window:
+    zeros = {p: jnp.zeros_like(x, _stored_dtype(x, dtype)) for p, x in trainable(params).items()}
     window = WindowState(mirror(params, zeros), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
     if not weighted:
         return window
@@ -54,26 +92,45 @@ def empty(params: PyTree, weighted: bool) -> Window:
 
 
 @jax.jit
-def _blend(mean: jax.Array, grad: jax.Array, share: jax.Array, counts: jax.Array) -> jax.Array:
-    grad = placed_like(grad.astype(mean.dtype), mean)
-    return jnp.where(counts, multiply(mean, 1 - share) + multiply(grad, share), mean)
+def _blend(
+    stored: jax.Array,
+    grad: jax.Array,
+    share: jax.Array,
+    counts: jax.Array,
+    has_weight: jax.Array | None,
+    key: jax.Array | None,
+) -> jax.Array:
+    mean = stored.astype(wide_dtype(stored.dtype))
+    grad = select(has_weight, placed_like(grad.astype(mean.dtype), mean), 0)
+    mean = multiply(mean, 1 - share) + multiply(grad, share)
+    if key is not None:
+        # The state counts no optimizer steps. The gradient's bits make each one's noise differ.
+        bits = rounding.to_bits(jax.lax.stop_gradient(grad)).astype(jnp.uint32)
+        mean = rounding.stochastic(mean, stored.dtype, mix(dither_like(mean, key) + bits))
+    return jnp.where(counts, mean, stored)
 
 
-def add(window: Window, grads: Leaves, counts: jax.Array, weight: jax.Array | None) -> Window:
+def add(
+    window: Window, grads: Leaves, counts: jax.Array, weight: jax.Array | None, seed: Any
+) -> Window:
     """The window after one more call, whose gradients join the mean if it `counts`."""
     means = by_path(window.mean_gradient)
     checks.same_leaves("the gradients", grads, "the state", means, checks.OTHER_TREE)
     is_open = window.window_calls > 0
     seen = jnp.where(is_open, window.window_finite, 0) + counts.astype(jnp.int32)
     share = 1 / jnp.maximum(seen, 1).astype(float)
+    has_weight = None
     if isinstance(window, WeightedWindowState):
         assert weight is not None
-        added = jnp.where(counts, weight, 0)
-        total = jnp.where(is_open, window.window_weight, 0) + added
-        # Said outright for the first call: a GPU's x / x need not be exactly one.
-        share = jnp.where(seen > 1, added / jnp.where(seen > 1, total, 1), 1)
-        window = window._replace(window_weight=total, last_weight=weight)
-    means = {path: _blend(mean, grads[path], share, counts) for path, mean in means.items()}
+        # Under `axis_name` a call counts if any device has weight, so this one's may be 0.
+        added, before = jnp.where(counts, weight, 0), jnp.where(is_open, window.window_weight, 0)
+        has_weight = added > 0
+        # Said outright for the first weight: a GPU's x / x need not be exactly one.
+        share = jnp.where(before > 0, added / jnp.where(before > 0, before + added, 1), 1)
+        window = window._replace(window_weight=before + added, last_weight=weight)
+    for path, mean in means.items():
+        key = salt(seed, seen, path_id(path)) if is_narrow(mean) else None
+        means[path] = _blend(mean, grads[path], share, counts, has_weight, key)
     return window._replace(
         mean_gradient=replace(window.mean_gradient, means),
         window_calls=window.window_calls + 1,

@@ -21,6 +21,9 @@ class StaticScaleState(NamedTuple):
 
     loss_scale: jax.Array
 
+    def family(self) -> str:
+        return "loss scale"
+
 
 class DynamicScaleState(NamedTuple):
     """The state of `dynamic_loss_scale`."""
@@ -31,6 +34,9 @@ class DynamicScaleState(NamedTuple):
     overflows_total: jax.Array
     overflows_in_a_row: jax.Array
     overflowed_leaves: jax.Array
+
+    def family(self) -> str:
+        return "loss scale"
 
     def holdings(self) -> list[Held]:
         return [Held(Role.BOOKKEEPING, None, self.overflowed_leaves)]

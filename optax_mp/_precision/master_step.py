@@ -142,10 +142,10 @@ class _Step:
             updates, new_state = self.owner.inner.update(
                 mirror(self.params, grads), old_state, mirror(self.params, masters), **self.extra
             )
-        settled = set(map(id, message.settled))
+        settled = {(id(new), id(old)) for new, old in message.settled}
 
         def selected(new: Any, old: Any) -> Any:
-            return select(None if id(new) in settled else run, _like(new, old), old)
+            return select(None if (id(new), id(old)) in settled else run, _like(new, old), old)
 
         return trainable(updates), jax.tree.map(selected, new_state, old_state)
 

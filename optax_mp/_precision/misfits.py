@@ -1,14 +1,14 @@
 """What the master wrappers refuse or warn of: weights, states and optimizers that don't fit."""
 
-import warnings
 from collections.abc import Callable
 
 import jax
 import optax
 
-from optax_mp._core import checks, search
+from optax_mp._core import checks, probe, search
 from optax_mp._core.dtypes import is_inexact, is_narrow
 from optax_mp._core.trees import Leaves, PyTree, by_path
+from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS, MasterFormat
 
 _WAYS_ROUND = {
@@ -44,11 +44,10 @@ def warn_of_frozen_groups(inner_state: PyTree) -> None:
     for partition in search.find(inner_state, optax.PartitionState):
         for label, group in partition.inner_states.items():
             if search.is_frozen(group):
-                warnings.warn(
+                warn(
                     f"The group {label!r} looks frozen, but lies inside mixed_precision: its "
                     "gradients count in grad_norm, an inf among them skips the step, and it gets "
-                    "masters. Freeze it with an optax.partition outside the wrapper.",
-                    stacklevel=3,
+                    "masters. Freeze it with an optax.partition outside the wrapper."
                 )
 
 
@@ -78,8 +77,7 @@ def refuse_narrowed(state: PyTree, init: Callable[[PyTree], PyTree], params: PyT
     """Raises if `state` has 16-bit floats where `init` makes wider ones."""
     if not any(is_inexact(x) and is_narrow(x) for x in jax.tree.leaves(state)):
         return
-    with warnings.catch_warnings(action="ignore"):  # the real init has given them
-        fresh = by_path(jax.eval_shape(lambda: init(params)))
+    fresh = probe.state_shapes(init, params)
     for path, x in by_path(state).items():
         if is_inexact(x) and path in fresh:
             checks.not_narrowed(path, x, fresh[path].dtype)

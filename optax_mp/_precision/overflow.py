@@ -54,9 +54,13 @@ def inspect(
     reciprocal: Number,
     found_overflow: Number | None,
     axis_name: Hashable | None = None,
+    weight: jax.Array | None = None,
 ) -> Verdict:
     """Reads the scaled gradients once: a finite norm is the finite check."""
     norms = leaf_norms(list(grads.values()))
+    if weight is not None and axis_name is not None:
+        # A mean over no tokens is NaN, and must not make the devices that have some skip.
+        norms = norms._replace(root=jnp.where(weight == 0, 0, norms.root))
     root, unit = total(norms)
     norm = Norm(multiply(root, reciprocal), unit)
     overflow = raised(~jnp.isfinite(norm.value) | raised(found_overflow), axis_name)

@@ -1,6 +1,5 @@
 """The safe order in one piece: upcast, unscale, check, accumulate, step, round."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -12,13 +11,16 @@ from optax_mp._core import checks, search
 from optax_mp._core.checks import Number
 from optax_mp._core.holdings import Held, Role
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.trees import Leaves, PyTree, by_path
-from optax_mp._core.updates import select, trainable
+from optax_mp._core.trees import Leaves, PyTree
+from optax_mp._core.updates import select, trainable, wide_leaves
+from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS
 from optax_mp._numerics.norms import Norm
 from optax_mp._precision import accumulation, misfits, overflow
 from optax_mp._precision.loss_scales import SCALERS, DynamicScaleState, unscale
 from optax_mp._precision.master_step import Masters, MasterState
+
+_START_AGAIN = "Call init again, or move the run with optax_mp.carry_over."
 
 
 class MixedPrecisionState(NamedTuple):
@@ -69,10 +71,9 @@ def _taken_weight(extra: dict[str, Any], weighted: bool, length: int) -> jax.Arr
     """The call's weight, taken out of `extra` if it is meant for the window."""
     if not weighted:
         if length > 1 and "weight" in extra:
-            warnings.warn(
+            warn(
                 "update got weight=, but the window takes a plain mean and passes it on to the "
-                "inner optimizer. For a weighted mean, give mixed_precision weighted=True.",
-                stacklevel=3,
+                "inner optimizer. For a weighted mean, give mixed_precision weighted=True."
             )
         return None
     if extra.get("weight") is None:
@@ -92,6 +93,7 @@ def mixed_precision(
     weighted: bool = False,
     axis_name: Hashable | None = None,
     seed: int = 0,
+    accumulator_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` in float32 on unscaled gradients, and skips a step that overflows, exactly.
 
@@ -117,6 +119,8 @@ def mixed_precision(
         axis_name: Under `pmap` or `shard_map`, the axis whose devices skip together. Gradients
             are not averaged.
         seed: Seeds stochastic rounding.
+        accumulator_dtype: bfloat16 keeps the accumulated gradient in 2 bytes a parameter, rounded
+            stochastically. None is float32.
 
     Examples:
         >>> tx = omp.mixed_precision(optax.sgd(0.5), loss_scale=omp.dynamic_loss_scale(8))
@@ -138,6 +142,7 @@ def mixed_precision(
     scaler = None if loss_scale is None else _checked_scaler(loss_scale)
     length = checks.count("accumulate", checks.static("accumulate", accumulate, 1))
     has_window = length > 1 or weighted
+    mean_dtype = accumulation.checked_dtype(accumulator_dtype)
 
     def init(params: PyTree) -> MixedPrecisionState:
         master_state = masters.init(params)
@@ -146,7 +151,7 @@ def mixed_precision(
         state = MixedPrecisionState(
             master_state,
             None if scaler is None else scaler.init(()),
-            accumulation.empty(params, weighted) if has_window else None,
+            accumulation.empty(params, weighted, mean_dtype) if has_window else None,
             jnp.zeros((), jnp.float32),
             *overflow.empty_record(trainable(params)),
         )
@@ -161,8 +166,8 @@ def mixed_precision(
         )
         if made_with != (scaler is not None, has_window, bool(weighted)):
             raise ValueError(
-                "The state was made with another loss_scale, accumulate or weighted. Call init "
-                "again, or move the run with optax_mp.carry_over."
+                "The state was made with another loss_scale, accumulate or weighted. "
+                + _START_AGAIN
             )
 
     def update(
@@ -177,15 +182,22 @@ def mixed_precision(
         check_state(state)
         leaves = masters.checked(grads, state.master_state, params)
         misfits.refuse_narrowed(state, init, params)
+        window = state.window_state
+        if window is not None and not accumulation.has_dtype(window, mean_dtype):
+            raise ValueError(f"The state was made with another accumulator_dtype. {_START_AGAIN}")
         weight = _taken_weight(extra, weighted, length)
         scalers = search.find(state.scale_state, SCALERS)
         scale = scalers[0].loss_scale if scalers else jnp.float32(1)
-        verdict = overflow.inspect(leaves, 1 / scale, extra.get("found_overflow"), axis_name)
+        verdict = overflow.inspect(
+            leaves, 1 / scale, extra.get("found_overflow"), axis_name, weight
+        )
         call = overflow.judge(verdict, skip_step, weight, axis_name)
 
-        window, run = state.window_state, call.counts
+        run = call.counts
         if window is not None:
-            window = accumulation.add(window, unscale(leaves, scale), call.counts, weight)
+            window = accumulation.add(
+                window, unscale(leaves, scale), call.counts, weight, masters.seed
+            )
             # `inner` gets the closing call's arguments, so a bad call that has any can't close.
             may_step = call.counts | (extra.keys() <= {"found_overflow"})
             early = overflow.raised(close_window, axis_name)
@@ -194,7 +206,7 @@ def mixed_precision(
 
         def gradients(run: jax.Array | None) -> tuple[Leaves, Norm | None]:
             if window is not None:
-                return by_path(window.mean_gradient), None
+                return wide_leaves(window.mean_gradient), None
             # A step that is computed and then dropped gets zeros, so its derivative is no NaN.
             norm = Norm(select(run, verdict.norm.root, 0), verdict.norm.unit)
             return unscale(leaves, scale, run), norm

@@ -1,6 +1,5 @@
 """Telling why a run has stopped moving. These run on the host, and wait for the device."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, path_id
 from optax_mp._core.updates import trainable
+from optax_mp._core.warn import warn
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
 from optax_mp._state.matching import optimized_part
@@ -53,15 +53,23 @@ def _records(state: PyTree) -> list[jax.Array]:
     return of_scalers or of_wrappers
 
 
-def _check_masters_were_masters(state: PyTree) -> None:
-    """Orbax casts what it restores, so remainders come back as masters that are whole numbers."""
-    kept = [_concrete(x) for x in masters(state).values() if is_inexact(x)]
-    whole = kept and all((x == jnp.round(x)).all() for x in kept)
-    if whole and any(jnp.abs(x).max() > 2**14 for x in kept):
-        warnings.warn(
-            "The masters are all whole numbers, like those of a master='remainder' checkpoint "
-            "that was restored as 'full'. Restore it in its own mode, and use optax_mp.carry_over.",
-            stacklevel=3,
+def _check_masters_were_masters(state: PyTree, params: PyTree) -> None:
+    """Orbax casts what it restores, so remainders come back as masters that are whole numbers.
+
+    Real masters may be whole numbers too, but they round to their weights.
+    """
+    kept = {path: _concrete(x) for path, x in masters(state).items() if is_inexact(x)}
+    if not all((x == jnp.round(x)).all() and jnp.abs(x).max() <= 2**15 for x in kept.values()):
+        return
+    weights = trainable(optimized_part(state, params))
+    pairs = [
+        (x, weights[p]) for p, x in kept.items() if p in weights and x.shape == weights[p].shape
+    ]
+    if any((master.astype(weight.dtype) != weight).any() for master, weight in pairs):
+        warn(
+            "The masters are all whole numbers and don't match the weights, like those of a "
+            "master='remainder' checkpoint that was restored as 'full'. Restore it in its own "
+            "mode, and use optax_mp.carry_over."
         )
 
 
@@ -138,7 +146,7 @@ def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None
     limit = checks.count("max_skipped_in_a_row", max_skipped_in_a_row)
     state = search.optimizer_state(state)
     found = check_wiring(state)
-    _check_masters_were_masters(state)
+    _check_masters_were_masters(state, params)
     counts = skips(state)
     if counts is None or (in_a_row := int(_on_host(counts.in_a_row).max())) < limit:
         return

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from optax_mp._core import checks
-from optax_mp._core.holdings import Role, holdings
+from optax_mp._core.holdings import Role, holdings, strangers
 from optax_mp._core.tables import Report, Table
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
@@ -22,6 +22,7 @@ class MemoryReport(Report):
         masters: Float32 masters, or their remainders.
         moments: The optimizer's moments, with their scales.
         rest: Accumulators, averages and counts.
+        undeclared: The classes of other libraries' states, whose arrays count as moments.
     """
 
     parameters: int
@@ -29,6 +30,7 @@ class MemoryReport(Report):
     masters: int
     moments: int
     rest: int
+    undeclared: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def total(self) -> int:
@@ -44,6 +46,8 @@ class MemoryReport(Report):
         sizes = {name: getattr(self, name) for name in ("weights", "masters", "moments", "rest")}
         rows = [(k, f"{n:,}", f"{n / max(self.parameters, 1):.2f}") for k, n in sizes.items()]
         summary = f"{self.total:,} bytes, {self.bytes_per_parameter:.2f} a parameter"
+        if self.undeclared:
+            summary += f"\nThe arrays of {', '.join(self.undeclared)} are counted as moments."
         title = f"Memory for {self.parameters:,} parameters"
         return Table(title, ("part", "bytes", "a parameter"), rows, summary)
 
@@ -75,4 +79,5 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
 
     masters, moments = bytes_of(Role.MASTER), bytes_of(Role.MOMENT)
     count = sum(x.size for x in trainable(params).values())
-    return MemoryReport(count, _bytes(params), masters, moments, _bytes(state) - masters - moments)
+    rest, undeclared = _bytes(state) - masters - moments, strangers(state, trainable(params))
+    return MemoryReport(count, _bytes(params), masters, moments, rest, tuple(undeclared))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from optax_mp._autocast import graph, jaxprs
+from optax_mp._autocast import graph
 from optax_mp._autocast.arguments import tracing
 from optax_mp._autocast.graph import Call, Value
+from optax_mp._core import jaxprs
 from optax_mp._core.tables import Report, Table
 
 

@@ -1,7 +1,6 @@
 """Which link of an old optimizer state each link of a new one continues."""
 
 import collections
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,13 +8,10 @@ import jax
 import optax
 
 from optax_mp._core import search
-from optax_mp._core.holdings import owner_by_path
+from optax_mp._core.holdings import declared, owner_by_path
 from optax_mp._core.trees import Leaves, PyTree, by_path
-from optax_mp._formats.adam_store import AdamState, Packed
-from optax_mp._precision.accumulation import WINDOWS
-from optax_mp._precision.loss_scales import SCALERS
-
-ADAMS = (AdamState, optax.ScaleByAdamState)
+from optax_mp._core.warn import warn
+from optax_mp._state.optax_states import speaker
 
 
 class Link(NamedTuple):
@@ -31,12 +27,13 @@ class Link(NamedTuple):
 
 def family(state: Any) -> Any:
     """What links that can continue each other have in common."""
-    return next((kin for kin in (ADAMS, SCALERS, WINDOWS) if isinstance(state, kin)), type(state))
+    says = getattr(speaker(state), "family", None)
+    return says() if callable(says) else type(state)
 
 
 def _trained(group_state: PyTree, weights: Leaves) -> frozenset[str]:
-    marked = jax.tree.map(lambda x: 0, group_state, is_leaf=lambda x: isinstance(x, Packed))
-    return frozenset(filter(None, (owner_by_path(path, weights) for path in by_path(marked))))
+    owners = [owner_by_path(path, weights) for path in by_path(group_state)]
+    return frozenset(filter(None, owners + [held.owner for held in declared(group_state)]))
 
 
 def links_of(state: PyTree, weights: Leaves, is_link: Callable[[Any], bool]) -> list[Link]:
@@ -64,14 +61,13 @@ def _old_group(link: Link, kin: list[Link]) -> list[Link]:
     if same := [old for old in kin if old.group == link.group]:
         return same
     nearest = max(kin, key=lambda old: len(old.leaves & link.leaves))
-    if nearest.leaves & link.leaves or not link.group or link.family is SCALERS:
+    if nearest.leaves & link.leaves or not link.group or link.family == "loss scale":
         return [old for old in kin if old.group == nearest.group]
     if not link.leaves and "count" in link.state._fields:
-        warnings.warn(
+        warn(
             f"The state doesn't show which leaves the new group {link.group[-1]!r} trains, so its "
             "schedule starts at zero. To go on instead, give it the label of an old group, or set "
-            "its count with optax.tree.set.",
-            stacklevel=4,
+            "its count with optax.tree.set."
         )
     return []
 
@@ -104,7 +100,8 @@ def sources(counterpart: Link | None, old_links: list[Link]) -> list[Any]:
     return [*(old.state for old in kin if old.group != counterpart.group), counterpart.state]
 
 
-def link_test(*params: PyTree, internal: tuple[type, ...]) -> Callable[[Any], bool]:
-    """Tells a link's state from a NamedTuple that holds parameters, or is `internal` to a link."""
-    others = {type(record) for _, record in search.walk(params)} | set(internal)
+def link_test(states: PyTree, params: PyTree) -> Callable[[Any], bool]:
+    """Tells a link's state from a NamedTuple that holds parameters, or a part of what one holds."""
+    parts = [held.arrays for held in declared(states)]
+    others = {type(record) for _, record in search.walk([params, parts])}
     return lambda node: search.is_record(node) and type(node) not in others

@@ -6,8 +6,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_mp._core import checks
 from optax_mp._core.holdings import holdings
-from optax_mp._core.sharding import fitted
 from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.warn import warn
 
 _LEAST_MOVED = 8192  # elements; a smaller array isn't worth a transfer
 
@@ -45,6 +45,16 @@ def state_shardings(
     state = jax.eval_shape(checks.transformation("tx", tx).init, params)
     held = holdings(state, leaves)
 
+    is_sharded = not all(x.is_fully_replicated for x in on_mesh)
+    for path, array in by_path(state).items():
+        known = held.get(id(array))
+        is_unknown = known is not None and known.owner is None and not known.declared
+        if is_sharded and is_unknown and array.size >= _LEAST_MOVED:
+            warn(
+                f"The state's {path!r} doesn't show which parameter it belongs to, so it is "
+                "replicated. To shard it, replace that entry of the result."
+            )
+
     def sharding(array: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
         owner = held[id(array)].owner if id(array) in held else None
         weight = None if owner is None else leaves.get(owner)
@@ -52,7 +62,7 @@ def state_shardings(
             return everywhere
         if array.shape == weight.shape:
             return weight.sharding
-        return fitted(weight.sharding, array.shape)
+        return held[id(array)].sharding(weight.sharding, array.shape)
 
     def in_its_memory(array: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
         if memory_kind is None or array.size < _LEAST_MOVED:

@@ -1,6 +1,7 @@
 """What the last call did: the numbers to log, and whether it was skipped."""
 
 import functools
+import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
+from optax_mp._core.dtypes import is_traced
 from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, by_path
@@ -148,6 +150,17 @@ def keep_if_skipped(state: Any, new: PyTree, old: PyTree) -> PyTree:
     keep = _any([counts.last, *weightless])
 
     def choose(new: Any, old: Any) -> Any:
-        return jnp.where(keep, old, new) if hasattr(new, "dtype") else new
+        if hasattr(new, "dtype") or hasattr(old, "dtype"):
+            return jnp.where(keep, old, new)
+        if new == old:
+            return new
+        if not is_traced(keep) and keep.ndim == 0:
+            return old if keep else new
+        if isinstance(new, numbers.Number) and isinstance(old, numbers.Number):
+            return jnp.where(keep, old, new)  # type: ignore[call-overload]
+        raise TypeError(
+            f"Under jit, keep_if_skipped can't choose between {new!r} and {old!r}, which are no "
+            "numbers. Leave that leaf out, or call it outside jit."
+        )
 
     return jax.tree.map(choose, new, old)

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core import checks, search
-from optax_mp._core.dtypes import is_inexact, is_narrow, wide_dtype, widen
+from optax_mp._core.dtypes import is_inexact, is_narrow, is_traced, wide_dtype, widen
+from optax_mp._core.holdings import Held, Role, in_role, strangers, with_arrays
 from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.trees import Leaves, PyTree, by_path, map_named, replace
 from optax_mp._core.updates import trainable
-from optax_mp._formats.masters import format_of, read
-from optax_mp._optimizers.average import EmaState
-from optax_mp._precision.master_step import MasterState
+from optax_mp._formats.masters import keeping, read
 from optax_mp._state import wiring
 from optax_mp._state.matching import optimized_part, with_optimized_part
 
@@ -30,7 +29,7 @@ def masters_of(state: PyTree, weights: Leaves) -> Leaves:
     """The master of each weight, or the weight itself in 32 bits or more."""
     kept = {path: on_device(x) for path, x in _kept(state, weights).items()}
     return {
-        path: read(format_of(kept.get(path)), on_device(x), kept.get(path))
+        path: read(keeping(kept.get(path)), on_device(x), kept.get(path))
         for path, x in weights.items()
     }
 
@@ -73,19 +72,19 @@ def ema_params(state: Any, params: PyTree) -> PyTree:
     """
     state = search.optimizer_state(state)
     part = optimized_part(state, params)
-    trackers = [by_path(link.average) for link in search.find(state, EmaState)]
-    if not trackers:
+    found, weights = in_role(Role.AVERAGE, state), trainable(part)
+    if not found:
+        unread = ", ".join(strangers(state, weights))
         raise ValueError(
             "This optimizer keeps no average. Make optax_mp.track_ema(decay) the last link inside "
-            "mixed_precision."
+            "mixed_precision." + (f" If {unread} holds one, it doesn't say so." if unread else "")
         )
-    averages = {path: x for tracked in trackers for path, x in tracked.items()}
-    if len(averages) < sum(map(len, trackers)):
+    averages = dict(found)
+    if len(averages) < len(found):
         raise ValueError(
             "Several track_ema links average the same leaves. Pass the state of the one to read, "
             "such as optax_mp.inner_state(state)[-1], with float32 params from master_params."
         )
-    weights = trainable(part)
     tracked = {path: x for path, x in weights.items() if path in averages}
     checks.same_leaves("the parameters", tracked, "the average", averages, _OTHER_PARAMS)
     # Copies outlive a state that the next step donates.
@@ -122,21 +121,15 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
     for path, weight in weights.items():
         master = copied_to(widen(given[path]).astype(wide_dtype(weight.dtype)), weight, cast=False)
         if is_narrow(weight):
-            master, new_kept[path] = format_of(kept.get(path)).write(master, weight.dtype)
+            master, new_kept[path] = keeping(kept.get(path)).write(master, weight.dtype)
         new_weights[path] = master.astype(weight.dtype)
 
-    def refilled(tree: PyTree, values: dict[str, Any]) -> PyTree:
-        return map_named(lambda path, like: copied_to(values[path], like), tree)
-
-    def load(link: Any) -> Any:
-        if isinstance(link, MasterState):
-            return link._replace(masters=refilled(link.masters, new_kept))
-        if isinstance(link, EmaState):
-            return link._replace(average=refilled(link.average, given))
-        return link
+    def loaded(held: Held) -> Any:
+        values: Any = {Role.MASTER: new_kept, Role.AVERAGE: given}.get(held.role)
+        return None if values is None else copied_to(values[held.owner], held.arrays)
 
     params = with_optimized_part(params, part, replace(part, new_weights))
-    state = search.map_records(load, state)
+    state = search.map_records(lambda record: with_arrays(record, loaded), state)
     if hasattr(state, "params") and hasattr(state, "replace"):  # a TrainState holds them too
         state = state.replace(params=params)
     return params, state
@@ -166,6 +159,10 @@ def cast(tree: PyTree, dtype: jax.typing.DTypeLike, *, keep: checks.Keep = None)
             return leaf
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf.update(dtype=target)
-        return jnp.asarray(leaf, target)
+        result = jnp.asarray(leaf, target)
+        # A GPU's compiler would let whoever widens it again, such as `apply_updates`, read the
+        # value from before the cast.
+        rounds = is_traced(result) and target.itemsize < leaf.dtype.itemsize
+        return jax.lax.optimization_barrier(result) if rounds else result
 
     return map_named(convert, tree)

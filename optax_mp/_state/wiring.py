@@ -1,7 +1,6 @@
 """Mistakes in the order of the links. No link sees its neighbours, but the state shows them."""
 
 import collections
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,9 @@ import optax
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
 from optax_mp._core.fields import unboxed
-from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.holdings import Role, in_role
+from optax_mp._core.trees import PyTree
+from optax_mp._core.warn import warn
 from optax_mp._optimizers.average import EmaState
 from optax_mp._precision.loss_scales import SCALERS
 from optax_mp._precision.master_step import MasterState
@@ -34,14 +35,14 @@ def loss_scale(state: PyTree) -> jax.Array | None:
 
 def masters(state: PyTree) -> dict[str, jax.Array]:
     """What the wrappers in `state` keep beside the weights, by path."""
-    kept = [by_path(node.masters) for node in search.find(state, MasterState)]
-    for path, times in collections.Counter(path for paths in kept for path in paths).items():
+    kept = in_role(Role.MASTER, state)
+    for path, times in collections.Counter(path for path, _ in kept).items():
         if times > 1:
             raise ValueError(
                 f"The leaf {path!r} has {times} masters, so each wrapper would undo the other's "
                 "steps. Use one wrapper, as the last link, around the whole optimizer."
             )
-    return {path: x for leaves in kept for path, x in leaves.items()}
+    return dict(kept)
 
 
 def inner_state(state: Any) -> PyTree:
@@ -153,5 +154,5 @@ def check_wiring(state: PyTree) -> jax.Array | None:
     scale = loss_scale(state)
     masters(state)
     for fault in _faults(state):
-        warnings.warn(fault, stacklevel=3)
+        warn(fault)
     return scale

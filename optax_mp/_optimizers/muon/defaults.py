@@ -1,11 +1,24 @@
 """The default rules: what a leaf is, going by its name, its shape and its neighbours."""
 
+import collections
+import functools
 import re
-from collections.abc import Mapping
 
 from optax_mp._numerics.folds import Fold
 
-Shapes = Mapping[str, tuple[int, ...]]  # without the axes that `stacked=` has declared
+
+class Shapes(dict[str, tuple[int, ...]]):
+    """By path, without the axes that `stacked=` has declared."""
+
+    @functools.cached_property
+    def kernels(self) -> dict[str, dict[str, tuple[int, ...]]]:
+        """For each module, the kernels of its children by their names."""
+        found: dict[str, dict] = collections.defaultdict(dict)
+        for path, shape in self.items():
+            if match := re.fullmatch(r"(.*/|)([^/]+)/kernel", path):
+                found[match[1]][match[2]] = shape
+        return found
+
 
 _NOT_HIDDEN = re.compile(r".*embed.*|(.*_)?emb|wte|wpe|lm_head|head|classifier|logits(_dense)?")
 _PROJECTIONS = ("query", "key", "value")
@@ -38,8 +51,7 @@ def _attention(path: str, shapes: Shapes) -> tuple[Fold | None, str]:
         return None, ""
     # The projections in start with the width, and the one out with the heads. If all start
     # alike, that axis counts layers.
-    beside = re.compile(rf"{re.escape(parent)}([^/]+)/kernel")
-    kernels = {m[1]: shape for p, shape in shapes.items() if (m := beside.fullmatch(p))}
+    kernels = shapes.kernels[parent]
     goes_out = {bool(re.fullmatch(r"w?o|o_.*|out.*|(c_)?proj.*|dense", name)) for name in kernels}
     starts = {(len(shape), shape[0]) for shape in kernels.values() if shape}
     if len(goes_out) == 2 and len(starts) == 1 and not (query and out):

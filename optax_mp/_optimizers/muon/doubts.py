@@ -1,5 +1,7 @@
 """Signs that a leaf which the default rules send to Muon is no hidden matrix."""
 
+import collections
+import itertools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -24,37 +26,39 @@ class Doubt(NamedTuple):
     argument: str  # the one that settles it
 
 
-def _has_stacked_siblings(path: str, leaves: Mapping[str, Leaf]) -> bool:
-    leaf = leaves[path]
-    axis = leaf.stacked
-    module, top = path.rpartition("/")[0], path.partition("/")[0]
-    for other_path, other in leaves.items():
-        if other_path == path or other.shape[: axis + 1] != leaf.shape[: axis + 1]:
-            continue
-        if (
-            other.kind == "bias"
-            and other.shape == leaf.shape
-            and other_path.rpartition("/")[0] == module
-        ):
-            return True
-        batch = () if other.fold is None else other.fold.batch(len(other.shape))
-        is_near = other_path.startswith(f"{top}/") or path.count("/") <= 1
-        if is_near and (axis in batch or axis < other.stacked):
-            return True
-    return False
+class Neighbours:
+    """What the other leaves tell of one leaf, gathered in one pass over all of them."""
+
+    def __init__(self, leaves: Mapping[str, Leaf]) -> None:
+        self._biases = collections.defaultdict(set)  # by module and shape
+        self._stacks = collections.defaultdict(set)  # by top module, or None, and leading axes
+        self._sides: collections.Counter[int] = collections.Counter()
+        self._table_lengths = set()
+        for path, leaf in leaves.items():
+            shape = leaf.shape
+            if leaf.kind == "bias":
+                self._biases[path.rpartition("/")[0], shape].add(path)
+            if leaf.kind == "embedding or head" and len(shape) == 2 and shape[0] != shape[1]:
+                self._table_lengths.add(max(shape))
+            stacked_axes = {*range(leaf.stacked)}
+            if leaf.fold is not None:
+                self._sides.update(set(leaf.fold.sizes(shape)[1:]))
+                stacked_axes.update(leaf.fold.batch(len(shape)))
+            for axis, top in itertools.product(stacked_axes, (path.partition("/")[0], None)):
+                self._stacks[top, shape[: axis + 1]].add(path)
+
+    def has_stacked_siblings(self, path: str, leaf: Leaf) -> bool:
+        top = path.partition("/")[0] if path.count("/") > 1 else None
+        biases = self._biases[path.rpartition("/")[0], leaf.shape]
+        stacks = self._stacks[top, leaf.shape[: leaf.stacked + 1]]
+        return any(other != path for other in itertools.chain(biases, stacks))
+
+    def is_vocabulary(self, length: int) -> bool:
+        """Whether a table is this long and one matrix alone, where a hidden size is in two."""
+        return length in self._table_lengths and self._sides[length] == 1
 
 
-def _is_vocabulary(length: int, leaves: Mapping[str, Leaf]) -> bool:
-    """Whether a table is this long and one matrix alone, where a hidden size would be in two."""
-    tables = [x.shape for x in leaves.values() if x.kind == "embedding or head"]
-    if not any(len(shape) == 2 and length == max(shape) > min(shape) for shape in tables):
-        return False
-    matrices = (x.fold.sizes(x.shape)[1:] for x in leaves.values() if x.fold is not None)
-    return sum(length in sides for sides in matrices) == 1
-
-
-def doubt(path: str, leaves: Mapping[str, Leaf]) -> Doubt | None:
-    leaf = leaves[path]
+def doubt(path: str, leaf: Leaf, neighbours: Neighbours) -> Doubt | None:
     assert leaf.fold is not None
     names = [name for name in path.lower().split("/") if not name.isdigit()] or [""]
     own_name = names[-2] if names[1:] and names[-1] in ("weight", "kernel") else names[-1]
@@ -63,7 +67,7 @@ def doubt(path: str, leaves: Mapping[str, Leaf]) -> Doubt | None:
     if (
         leaf.kind == "matrix"
         and own_name not in ("router", "gate")
-        and _has_stacked_siblings(path, leaves)
+        and neighbours.has_stacked_siblings(path, leaf)
     ):
         return Doubt("a vector for each layer or expert", "stacked")
     signs = {
@@ -71,6 +75,6 @@ def doubt(path: str, leaves: Mapping[str, Leaf]) -> Doubt | None:
         "a single row or column": 1 in sides,
         "a depthwise kernel": leaf.kind == "depthwise convolution",
         "a lookup table": leaf.kind == "matrix" and _TABLE.fullmatch(own_name),
-        "a matrix as long as the vocabulary": _is_vocabulary(max(sides), leaves),
+        "a matrix as long as the vocabulary": neighbours.is_vocabulary(max(sides)),
     }
     return next((Doubt(sign, "route") for sign, seen in signs.items() if seen), None)

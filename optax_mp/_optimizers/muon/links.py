@@ -12,13 +12,13 @@ import optax
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, real_dtype
-from optax_mp._core.fields import as_field, field_entries
-from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.fields import as_field, field_entries, unboxed
+from optax_mp._core.holdings import Held, Plain, Role, each_leaf
 from optax_mp._core.sharding import placed_like, zeros_beside
 from optax_mp._core.trees import Leaves, PyTree
 from optax_mp._core.updates import as_updates, trainable, wide_leaves
-from optax_mp._formats.moment_format import MomentFormat
-from optax_mp._formats.moments import chosen
+from optax_mp._formats.moment_format import MomentumFormat
+from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
 from optax_mp._formats.momentum_store import Momenta
 from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration
@@ -44,6 +44,14 @@ class MuonState(NamedTuple):
     def holdings(self) -> list[Held]:
         units = each_leaf(Role.MOMENT, field_entries(self.unit_moments))
         return Momenta(self.momenta, self.momentum_scales).holdings() + units
+
+    def to_plain(self, weights: Leaves) -> Plain:
+        momenta = Momenta(self.momenta, self.momentum_scales)
+        return Plain(unboxed(self.muon_count), momenta.decoded())
+
+    def from_plain(self, weights: Leaves, plain: Plain) -> "MuonState":
+        momenta = Momenta(self.momenta, self.momentum_scales).with_decoded(plain.leaves)
+        return MuonState(plain.steps, *momenta, self.unit_moments)
 
 
 def _last_two(leaves: Leaves) -> dict[str, Pieces]:
@@ -84,7 +92,7 @@ class MuonRule(NamedTuple):
     nesterov: bool
     scale: str
     normuon: bool
-    moments: MomentFormat
+    moments: MomentumFormat
     iteration: Iteration
 
     @classmethod
@@ -94,12 +102,13 @@ class MuonRule(NamedTuple):
         nesterov: bool,
         scale: str,
         normuon: bool,
-        moments: str,
+        moments: MomentsSpec,
         iteration: Iteration,
     ) -> "MuonRule":
         momentum = checks.decay_rate("momentum", momentum)
         scale = checks.choice("scale", scale, SHAPE_FACTORS)
-        return cls(momentum, nesterov, scale, bool(normuon), chosen(moments), iteration)
+        form = chosen_for_momentum("Muon", moments)
+        return cls(momentum, nesterov, scale, bool(normuon), form, iteration)
 
     def link(
         self, pieces_of: Callable[[Leaves], dict[str, Pieces]]
@@ -197,7 +206,7 @@ def scale_by_muon(
     *,
     scale: str = "spectral",
     normuon: bool = False,
-    moments: str = "float32",
+    moments: MomentsSpec = "float32",
     steps: int | None = None,
     coefficients: Coefficients = "keller",
     dtype: jax.typing.DTypeLike | None = None,

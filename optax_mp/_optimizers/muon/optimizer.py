@@ -9,6 +9,7 @@ import optax
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.trees import PyTree, by_path, map_named
+from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.iteration import Coefficients, Iteration
 from optax_mp._optimizers import adam
 from optax_mp._optimizers.descent import descend, on_wide_leaves
@@ -53,7 +54,7 @@ def muon(
     cautious: bool = False,
     weight_decay_mask: Any = None,
     eps: Number | None = None,
-    moments: str = "float32",
+    moments: MomentsSpec = "float32",
     steps: int | None = None,
     coefficients: Coefficients = "keller",
     dtype: jax.typing.DTypeLike | None = None,

@@ -1,7 +1,6 @@
 """Which leaves go to Muon, and as what matrix."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +11,10 @@ from optax_mp._core import checks
 from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
+from optax_mp._core.warn import warn
 from optax_mp._numerics.folds import Fold
 from optax_mp._optimizers.muon import defaults
-from optax_mp._optimizers.muon.doubts import Doubt, Leaf, doubt
+from optax_mp._optimizers.muon.doubts import Doubt, Leaf, Neighbours, doubt
 from optax_mp._optimizers.muon.pieces import Pieces
 
 RouteSpec = Mapping[str, str | MuonDimensionNumbers] | None
@@ -92,10 +92,9 @@ def warn_of_doubts(routes: Routes) -> None:
     if len(lines) > _DOUBTS_SHOWN:
         lines[_DOUBTS_SHOWN:] = [f"\n  and {len(lines) - _DOUBTS_SHOWN} more: see muon_routes."]
     if lines:
-        warnings.warn(
+        warn(
             "Muon gets leaves that may be no hidden matrices. Settle each with the argument shown, "
-            "or confirm it with 'muon' in route=." + "".join(lines),
-            stacklevel=2,
+            "or confirm it with 'muon' in route=." + "".join(lines)
         )
 
 
@@ -169,7 +168,7 @@ class Router(NamedTuple):
     def routes(self, params: PyTree) -> Routes:
         shapes = {path: x.shape for path, x in trainable(params).items()}
         depths = self._depths(shapes)
-        rest = {path: shape[depths[path] :] for path, shape in shapes.items()}
+        rest = defaults.Shapes({path: shape[depths[path] :] for path, shape in shapes.items()})
         routed = _first_matches("route", self.route, shapes)
         leaves = {}
         for path, shape in shapes.items():
@@ -181,13 +180,13 @@ class Router(NamedTuple):
             leaves[path] = Leaf(shape, depths[path], fold, kind)
         cuts = self._cuts(leaves)
         settled = routed.keys() | cuts.keys()
-        routes = {}
+        routes, neighbours = {}, Neighbours(leaves)
         for path, leaf in leaves.items():
-            sign = None if leaf.fold is None or path in settled else doubt(path, leaves)
+            sign = None if leaf.fold is None or path in settled else doubt(path, leaf, neighbours)
             routes[path] = Route(leaf.shape, leaf.fold, leaf.kind, cuts.get(path, ()), sign)
         return Routes(routes)
 
-    def _depths(self, shapes: defaults.Shapes) -> dict[str, int]:
+    def _depths(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:
         depths = dict.fromkeys(shapes, 0)
         for path, pattern in _first_matches("stacked", self.stacked, shapes).items():
             depths[path] = self.stacked[pattern]

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_mp._autocast import jaxprs, rules
+from optax_mp._autocast import rules
 from optax_mp._autocast.arguments import Traced, tracing
 from optax_mp._autocast.interpreter import Interpreter
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.wrappers import wrapper_of
+from optax_mp._core import jaxprs
 from optax_mp._core.dtypes import is_inexact, is_traced
 from optax_mp._reports.rounding.groups import Catalogue
 from optax_mp._reports.rounding.progress import Progress

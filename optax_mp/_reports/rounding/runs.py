@@ -16,11 +16,11 @@ from optax_mp._autocast import products
 from optax_mp._autocast.arguments import Traced
 from optax_mp._autocast.graph import Names
 from optax_mp._autocast.interpreter import Interpreter
-from optax_mp._autocast.jaxprs import Equation
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Policy, Rule
 from optax_mp._core.dtypes import is_inexact, widen
+from optax_mp._core.jaxprs import Equation
 from optax_mp._core.platforms import KEEP_ROUNDINGS
 from optax_mp._numerics import norms
 

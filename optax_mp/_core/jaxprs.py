@@ -1,8 +1,7 @@
-"""All that the autocast knows of JAX's internals, which may change between its versions."""
+"""All that the package knows of JAX's internals, which may change between its versions."""
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +15,6 @@ from optax_mp._core.dtypes import is_traced
 Atom = Any  # a variable of a program, or a literal
 Equation = Any
 Program = Any  # a jaxpr, with or without its constants
-
-# So that a product's source line is the user's, and not that of `keep_float32`.
-source_info_util.register_exclusion(os.path.dirname(__file__))
-
 
 # The primitives, by what they do.
 
@@ -139,6 +134,10 @@ def scopes(equation: Equation) -> tuple[str, ...]:
 def backward_passes(equation: Equation) -> int:
     """How many it lies in, within its own program."""
     return _name_stack(equation, "Transform").count("transpose")
+
+
+def hide_from_source_lines(folder: str) -> None:
+    source_info_util.register_exclusion(folder)
 
 
 def source_line(equation: Equation) -> str:

@@ -1,0 +1,164 @@
+"""A matrix's second moment as one row and one column, and its first moment in 8 bits.
+
+The factoring is Adafactor's (Shazeer and Stern, 2018), but for one thing: the columns' statistics
+are those of the gradient with each row divided by its root mean square. So a few large rows, such
+as the frequent tokens of an embedding, don't decide the columns for all others.
+
+The first moment is stored as its ratio to the root of the second. That is near 1 whatever the
+gradient's size, so it needs no scale, and the step is elementwise.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_mp._core.dtypes import widen
+from optax_mp._core.platforms import fence
+from optax_mp._core.sharding import mean_like, placed_like, varying_like, zeros_beside
+from optax_mp._core.updates import select
+from optax_mp._formats.moment_format import AdamRule, Floats, Key, MomentFormat, Moments
+from optax_mp._numerics.noise import dither_like
+from optax_mp._numerics.norms import safe_sqrt
+from optax_mp._numerics.rounding import from_bits, straight_through, to_bits
+
+# The greatest step of an element, in units of the learning rate. Where a gradient doesn't factor,
+# as with one large element in a small row and a small column, it could be hundreds.
+STEP_BOUND = 3.0
+_LARGEST_SQUARE = 1e30  # the factors stay finite, and so do their sums
+
+# A code is the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
+# as in the µ-law. That is as fine as float8_e4m3, and needs no hardware for it.
+_OFFSET = np.float32(2**-9)
+_DROPPED = 20  # of float32's 23 bits of mantissa
+_LARGEST_RATIO = 119.0
+
+
+class Factors(NamedTuple):
+    """Each has the leaf's rank, with length 1 along the axes that it is a mean over."""
+
+    rows: jax.Array
+    columns: jax.Array
+
+
+def _encode(ratio: jax.Array, limit: Any, key: Any) -> jax.Array:
+    """Rounds stochastically, or a slow momentum would freeze."""
+    ratio = lax.stop_gradient(ratio)
+    size = jnp.minimum(jnp.abs(ratio), jnp.minimum(lax.stop_gradient(limit), _LARGEST_RATIO))
+    dither = (dither_like(ratio, key) >> (32 - _DROPPED)).astype(jnp.int32)
+    level = (to_bits(size + _OFFSET) - _OFFSET.view(np.int32) + dither) >> _DROPPED
+    return jnp.where(ratio < 0, -level, level).astype(jnp.int8)
+
+
+def _decode(codes: jax.Array) -> jax.Array:
+    wide = codes.astype(jnp.int32)
+    size = from_bits((jnp.abs(wide) << _DROPPED) + _OFFSET.view(np.int32)) - _OFFSET
+    return jnp.where(wide < 0, -size, size)
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """Zero for a row or a column that has had no gradient. A NaN stays."""
+    is_zero = x < jnp.finfo(x.dtype).tiny
+    return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
+
+
+def _bounded_mean(squares: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.minimum(mean_like(squares, like), _LARGEST_SQUARE)
+
+
+def _roots(factors: Factors) -> tuple[jax.Array, jax.Array]:
+    """Two vectors, whose outer product is the root of the second moment."""
+    level = mean_like(factors.columns, factors.rows)
+    return safe_sqrt(factors.rows), safe_sqrt(factors.columns * _reciprocal(level))
+
+
+@dataclasses.dataclass(frozen=True)
+class Factored(MomentFormat):
+    """Leaves that are no large matrix keep plain float32 moments."""
+
+    name: str
+    least_size: int = 8192
+    least_side: int = 16
+    dtypes = np.dtype(np.int8), np.dtype(np.float32)
+    needs_noise = True
+
+    @property
+    def for_small_leaves(self) -> MomentFormat:
+        return Floats(self.name, (np.dtype(np.float32), np.dtype(np.float32)))
+
+    def _row_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The axes before it are layers or experts, and those after it make up the columns.
+
+        It is the last axis that begins a large matrix. So the heads of an attention kernel
+        `(in, heads, size)` are columns, and so is the window of a kernel `(out, in, 3, 3)`.
+        """
+        # A matrix with few rows may be a vector for each layer.
+        least_rows = self.least_side * (4 if len(shape) == 2 else 1)
+        axes = [
+            axis
+            for axis in range(len(shape) - 1)
+            if shape[axis] >= least_rows and math.prod(shape[axis + 1 :]) >= self.least_side
+        ]
+        large = [axis for axis in axes if math.prod(shape[axis:]) >= self.least_size]
+        return large[-1] if large else next(iter(axes), None)
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        return math.prod(shape) >= self.least_size and self._row_axis(shape) is not None
+
+    def holds(self, stored: Any) -> bool:
+        return isinstance(stored[-1], Factors)
+
+    def zeros_pair(self, like: jax.Array) -> Moments:
+        axis = self._row_axis(like.shape)
+        assert axis is not None
+        leading, rows, columns = like.shape[:axis], like.shape[axis], like.shape[axis + 1 :]
+        shapes = (*leading, rows, *[1] * len(columns)), (*leading, 1, *columns)
+        factors = Factors(*(zeros_beside(like, shape, jnp.float32) for shape in shapes))
+        return Moments(jnp.zeros_like(like, jnp.int8), None, varying_like(factors, like))
+
+    def encode_pair(self, first: jax.Array, second: jax.Array, key: Key, like: Moments) -> Moments:
+        first, second = first.astype(jnp.float32), second.astype(jnp.float32)
+        rows = _bounded_mean(second, like.statistics.rows)
+        factors = Factors(rows, _bounded_mean(second * _reciprocal(rows), like.statistics.columns))
+        of_row, of_column = map(_reciprocal, _roots(factors))
+        return Moments(_encode(first * of_row * of_column, _LARGEST_RATIO, key), None, factors)
+
+    def decode_pair(self, stored: Moments) -> tuple[jax.Array, jax.Array]:
+        root = jnp.multiply(*_roots(stored.statistics))
+        return _decode(stored.first) * root, root * root
+
+    def step_pair(
+        self,
+        stored: Moments,
+        grad: jax.Array,
+        rule: AdamRule,
+        gains: jax.Array,
+        key: Key,
+        run: jax.Array | None,
+    ) -> tuple[Moments, jax.Array]:
+        grad = placed_like(widen(grad).astype(jnp.float32), stored.first)
+        old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
+        rows = rule.mean_square(old.rows, _bounded_mean(jnp.square(grad), old.rows))
+        normalized = jnp.square(grad * _reciprocal(safe_sqrt(rows * second_gain)))
+        columns = rule.mean_square(old.columns, _bounded_mean(normalized, old.columns))
+        factors = select(run, Factors(rows, columns), old)
+
+        # Unfenced, a CPU would take these roots and reciprocals again for each element.
+        roots = _roots(factors)
+        before, roots, inverses = fence((_roots(old), roots, tuple(map(_reciprocal, roots))), gains)
+        first = rule.mean(_decode(stored.first) * before[0] * before[1], grad)
+        limit = STEP_BOUND * jnp.sqrt(second_gain) / first_gain
+        ratio = first * inverses[0] * inverses[1]
+        codes = select(run, _encode(ratio, limit, key), stored.first)
+
+        root = roots[0] * roots[1]
+        first = straight_through(first, _decode(codes) * root)
+        direction = rule.direction(first, rule.corrected_root(root, gains), grad, gains)
+        # The bound would hide an infinite gradient, which makes Adam's direction NaN.
+        return Moments(codes, None, factors), jnp.clip(
+            direction, -STEP_BOUND, STEP_BOUND
+        ) + 0 * grad
