@@ -112,6 +112,8 @@ STEPS = {
     "stochastic, int8_columns": ours(
         12.25, omp.adamw(RATE, moments="int8_columns"), master="stochastic"
     ),
+    "remainder, factored": ours(14, omp.adamw(RATE, moments="factored"), master="remainder"),
+    "stochastic, factored": ours(10, omp.adamw(RATE, moments="factored"), master="stochastic"),
 }
 
 

@@ -20,6 +20,7 @@ class Size(NamedTuple):
 
 BILLION = Size(vocabulary=32000, width=2048, hidden=5632, layers=17)
 SEVEN_BILLION = Size(vocabulary=32000, width=4096, hidden=11008, layers=33)
+THIRTEEN_BILLION = Size(vocabulary=32000, width=5120, hidden=13824, layers=40)
 
 
 def shapes(size: Size) -> Shapes:
@@ -37,10 +38,9 @@ def _norm(x: jax.Array, gain: Any = 0.0) -> jax.Array:
     return (wide * (1 + jnp.asarray(gain, jnp.float32))).astype(x.dtype)
 
 
-def loss_function(size: Size) -> Callable[[Any, jax.Array], jax.Array]:
+def loss_function(size: Size, rematerialized: bool = True) -> Callable[[Any, jax.Array], jax.Array]:
     """`loss(params, tokens)`, in the dtype of the weights but for norms, softmax and the loss."""
 
-    @jax.checkpoint
     def layer(x: jax.Array, w: dict[str, jax.Array]) -> tuple[jax.Array, None]:
         h = _norm(x, w["norm1"])
         heads = [(h @ w[k]).reshape(*x.shape[:2], -1, size.head) for k in ("query", "key", "value")]
@@ -50,7 +50,8 @@ def loss_function(size: Size) -> Callable[[Any, jax.Array], jax.Array]:
 
     def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
         layers = {k.removeprefix("layers."): x for k, x in params.items() if "." in k}
-        x, _ = jax.lax.scan(layer, params["embed"][tokens[:, :-1]], layers)
+        body = jax.checkpoint(layer) if rematerialized else layer
+        x, _ = jax.lax.scan(body, params["embed"][tokens[:, :-1]], layers)
         logits = (_norm(x) @ params["head"]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 

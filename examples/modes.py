@@ -22,6 +22,7 @@ ADAM_MODES = (
     "remainder+int8",
     "stochastic+int8",
     "stochastic+int8_columns",
+    "stochastic+factored",
     "plain-bfloat16",
     "float16",
     "float8",

@@ -73,14 +73,20 @@ class Interpreter:
         """`rounding_report` overrides this, to watch the products and to switch them."""
         return products.lowered(equation, operands, decision.rule, self.policy.arithmetic)
 
-    def rewritten(self, program: Program, planned: Plan, dtypes: tuple, results: tuple) -> Program:
+    def rewritten(
+        self, program: Program, planned: Plan, dtypes: tuple, results: tuple, recomputes: bool
+    ) -> Program:
         """`program` as planned, for inputs of other `dtypes`. `results` is as for `_read`."""
+
+        def run(*inputs: Any) -> list[Any]:
+            return self.run(program, planned, inputs, results)
+
         known = {} if self.policy.named else _REWRITTEN.setdefault(program, {})
-        key = self.policy.arithmetic, planned, dtypes, results
+        key = self.policy.arithmetic, planned, dtypes, results, recomputes
         if key not in known:
-            known[key] = jaxprs.traced_like(
-                program, lambda *inputs: self.run(program, planned, inputs, results), dtypes
-            )
+            # In a scan, XLA can't merge the two passes anyway.
+            saving = jax.checkpoint(run, prevent_cse=False, policy=jaxprs.is_worth_saving)
+            known[key] = jaxprs.traced_like(program, saving if recomputes else run, dtypes)
         return known[key]
 
 
@@ -122,7 +128,9 @@ class _Step(NamedTuple):
         operands = _read(self.values, atoms, operand_forms)
         dtypes = list(map(dtype_if_16_bits, operands, atoms))
         programs = [
-            self.interpreter.rewritten(program, planned, tuple(dtypes[i] for i in taken), results)
+            self.interpreter.rewritten(
+                program, planned, tuple(dtypes[i] for i in taken), results, self.planned.recomputes
+            )
             for program, planned, (taken, results) in zip(
                 jaxprs.inner_programs(self.equation), self.planned.plans, inside
             )

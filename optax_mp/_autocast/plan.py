@@ -43,6 +43,7 @@ class Inner(NamedTuple):
 
     plans: tuple["Plan", ...]
     surroundings: Surroundings | None = None
+    recomputes: bool = False  # for a scan, whether its body goes under a checkpoint
 
 
 class Plan(NamedTuple):
@@ -50,6 +51,17 @@ class Plan(NamedTuple):
 
     steps: tuple[tuple[int, Decision | Inner], ...]  # by the equations' positions
     held: tuple[tuple[Atom, np.dtype], ...]  # the variables that `preserve_dtypes` keeps in 16 bits
+
+
+def _can_recompute(body: Call) -> bool:
+    """Not with effects or the user's own checkpoint, nor where a product would run twice."""
+    equations = jaxprs.equations(body.program)
+    for position, calls in body.inner.items():
+        kind = jaxprs.call_kind(equations[position])
+        saves_nothing = kind in (None, "while") and any(call.products for call in calls)
+        if kind == "checkpoint" or saves_nothing or not all(map(_can_recompute, calls)):
+            return False
+    return not jaxprs.has_effects(body.program)
 
 
 @dataclasses.dataclass
@@ -89,6 +101,10 @@ class _Planner:
                     "jax_remat3, or put autocast inside that call."
                 )
             return Decision(Rule.NOT_ENTERED, is_marked=False) if has_products else None
+        if kind == "scan" and self.policy.recompute and has_products and _can_recompute(calls[0]):
+            # The checkpoint's policy reaches the scans inside, but not through another checkpoint.
+            inside = dataclasses.replace(self, policy=self.policy._replace(recompute=False))
+            return Inner((inside.plan(calls[0]),), recomputes=True)
         plans = tuple(map(self.plan, calls))
         matters = any(plan.steps or plan.held for plan in plans)
         # A rule that closes over a traced value must be run by us, even if it has no products.

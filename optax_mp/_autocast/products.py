@@ -1,7 +1,7 @@
 """Running one product as its rule says."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from optax_mp._autocast import float8
 from optax_mp._autocast.rules import Arithmetic, Rule
+from optax_mp._autocast.values import Values
 from optax_mp._core import jaxprs
 from optax_mp._core.jaxprs import Equation
 
@@ -55,10 +56,52 @@ def _with_float32_result(equation: Equation, operands: Sequence[Any]) -> jax.Arr
     return product(*operands)
 
 
+def _from_16_bits(dtype: Any, fn: Callable, *arguments: Any) -> Any:
+    """The float32 function `fn`, whose products take operands in `dtype` and give float32."""
+    program = jax.make_jaxpr(fn)(*arguments)
+    values = Values(program, arguments, None)
+    for equation in jaxprs.equations(program):
+        operands = list(map(values.stored, equation.invars))
+        if jaxprs.name(equation) in jaxprs.PRODUCTS:
+            results = [_with_result_in(jnp.float32, equation, *_cast(operands, dtype))]
+        else:
+            results = jaxprs.bind(equation, operands)
+        values.write(equation.outvars, results)
+    return values.stored(*jaxprs.bare(program).outvars)
+
+
+def _reduced_in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Array:
+    """The product and both its gradients have float32 results, which the devices then add.
+
+    Which sums are split is known only to the compiler, so all are treated alike.
+    """
+    dtype, exact = operands[0].dtype, functools.partial(_with_result_in, jnp.float32, equation)
+
+    def gradient(side: int, cotangent: jax.Array, *operands: Any) -> jax.Array:
+        def by_side(x: jax.Array) -> jax.Array:
+            return exact(*operands[:side], x, *operands[side + 1 :])
+
+        return jax.linear_transpose(by_side, operands[side])(cotangent)[0]
+
+    def backward(operands: tuple, cotangent: jax.Array) -> tuple:
+        arguments = cotangent, *_cast(operands, jnp.float32)
+        sides = (functools.partial(gradient, side) for side in (0, 1))
+        gradients = [_from_16_bits(dtype, fn, *arguments).astype(dtype) for fn in sides]
+        return *gradients, *[None] * len(operands[2:])
+
+    product = jax.custom_vjp(lambda *operands: exact(*operands))
+    product.defvjp(lambda *operands: (exact(*operands), operands), backward)
+    return product(*operands)
+
+
 def lowered(equation: Equation, operands: Sequence[Any], rule: Rule, how: Arithmetic) -> jax.Array:
     operands = _cast(operands, how.dtype)
-    if rule is Rule.BEFORE_A_CHOICE and how.dtype != jnp.float32:
+    stays_exact = rule is Rule.BEFORE_A_CHOICE and how.dtype != jnp.float32
+    if how.in_float8 and not stays_exact and float8.suits(equation):
+        return float8.product(equation, operands[0], operands[1], how.reduces_in_float32)
+    if how.reduces_in_float32:
+        result = _reduced_in_float32(equation, operands)
+        return result if stays_exact else result.astype(how.dtype)
+    if stays_exact:
         return _with_float32_result(equation, operands)
-    if how.in_float8 and float8.suits(equation):
-        return float8.product(equation, *operands)
     return _with_result_in(how.dtype, equation, *operands)

@@ -22,6 +22,7 @@ class Arithmetic(NamedTuple):
 
     dtype: np.dtype
     in_float8: bool
+    reduces_in_float32: bool
 
 
 class Policy(NamedTuple):
@@ -31,6 +32,7 @@ class Policy(NamedTuple):
     keep: Patterns
     lower: Patterns
     preserve_dtypes: bool
+    recompute: bool
     named: bool = False  # for `rounding_report`: whether a decision carries its product's names
 
 

@@ -28,6 +28,8 @@ def autocast(
     keep: checks.Keep = None,
     lower: checks.Keep = None,
     preserve_dtypes: bool = False,
+    recompute: bool = True,
+    reduce_dtype: jax.typing.DTypeLike | None = None,
 ) -> Callable[P, T]:
     """`fn` as it runs in float32, but with its large matmuls and convolutions in `dtype`.
 
@@ -46,6 +48,12 @@ def autocast(
             and use. `keep`, `keep_float32` and `precision="highest"` win over it.
         preserve_dtypes: Whether a result that is a 16-bit argument, or that argument with some
             elements replaced, keeps its dtype: a key-value cache, or frozen weights.
+        recompute: Whether the derivative of a `scan` saves only the matmuls' results, and computes
+            the elementwise work again. It changes no value, and no matmul runs twice. A body that
+            has effects, or a `jax.checkpoint` of its own, stays as it is.
+        reduce_dtype: float32 adds the parts of a matmul whose sum is split over devices, such as a
+            data-parallel weight gradient, in float32. It has reverse-mode derivatives only. None is
+            `dtype`, with half the traffic.
 
     Returns:
         A function with the arguments of `fn`. Those in 16 bits stand for float32 values, and its
@@ -64,11 +72,17 @@ def autocast(
         )
     if products is not None:
         checks.choice("products", products, ["float8"])
+    reduced_in = (
+        target if reduce_dtype is None else checks.float_dtype("reduce_dtype", reduce_dtype)
+    )
+    if reduced_in not in (target, jnp.float32):
+        raise ValueError(f"reduce_dtype must be None, float32 or {target}, but got {reduced_in}.")
     policy = Policy(
-        Arithmetic(target, in_float8=products == "float8"),
+        Arithmetic(target, products == "float8", reduces_in_float32=reduced_in != target),
         Patterns.of("keep", keep),
         Patterns.of("lower", lower),
         preserve_dtypes,
+        recompute,
     )
     return wrapped(fn, Interpreter(policy))
 

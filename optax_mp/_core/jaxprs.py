@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ VIEWS = MOVES | {"dynamic_slice", "broadcast_in_dim", "convert_element_type", "p
 UPDATES = {"dynamic_update_slice", "scatter"}
 # The result has elements of each operand.
 MIXTURES = {"select_n", "concatenate", "stack"}
+_OPAQUE = re.compile("attention|matmul|ffi_call|pallas_call|callback|custom_partitioning")
 _ARITHMETIC = {
     **dict.fromkeys(("reduce_sum", "cumsum"), "sum"),
     **dict.fromkeys(("exp", "exp2"), "exponential"),
@@ -70,6 +72,16 @@ def bare(program: Program) -> Any:
 
 def equations(program: Program) -> Sequence[Equation]:
     return bare(program).eqns
+
+
+def has_effects(program: Program) -> bool:
+    """A collective under `shard_map` lists its axis as one, but may run twice."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in bare(program).effects)
+
+
+def is_worth_saving(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A checkpoint's policy: products, and kernels and callbacks that may hide some."""
+    return primitive.name in PRODUCTS or bool(_OPAQUE.search(primitive.name))
 
 
 def constants(program: Program) -> dict[Atom, Any]:

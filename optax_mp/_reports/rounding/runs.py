@@ -37,20 +37,23 @@ class Magnitudes(NamedTuple):
     underflowing: Any = 0.0
 
     @classmethod
-    def of(cls, x: jax.Array, dtype: Any) -> "Magnitudes":
-        size = jnp.abs(x)
-        underflows = (size > 0) & (size <= float(jnp.finfo(dtype).smallest_subnormal) / 2)
-        return cls(
-            jnp.where(size > 0, size, jnp.inf).min(initial=jnp.inf),
-            size.max(initial=0),
-            size.sum(),
-            jnp.sum(size > 0, dtype=jnp.float32),
-            jnp.sum(underflows, dtype=jnp.float32),
-        )
+    def of_each_row(cls, x: jax.Array, dtype: Any) -> "Magnitudes":
+        """In one reduction, which takes no memory and compiles to one kernel."""
+        size = jnp.abs(jnp.atleast_1d(x).astype(jnp.float32))
+        is_seen = size > 0
+        underflows = is_seen & (size <= float(jnp.finfo(dtype).smallest_subnormal) / 2)
+        counts = is_seen.astype(jnp.float32), underflows.astype(jnp.float32)
+        terms = [jnp.where(is_seen, size, jnp.inf), size, size, *counts]
+        combiners = lax.min, lax.max, lax.add, lax.add, lax.add
+
+        def combined(these: list, those: list) -> list[jax.Array]:
+            return [combine(a, b) for combine, a, b in zip(combiners, these, those)]
+
+        return cls(*lax.reduce(terms, list(map(np.float32, cls())), combined, [size.ndim - 1]))
 
     @classmethod
     def joined(cls, parts: Sequence["Magnitudes"]) -> "Magnitudes":
-        least, greatest, *sums = np.array([cls(), *parts], np.float64).T
+        least, greatest, *sums = (np.concatenate(x, None, dtype=float) for x in zip(cls(), *parts))
         return cls(float(least.min()), float(greatest.max()), *(float(x.sum()) for x in sums))
 
 
@@ -73,9 +76,9 @@ class _Watching(Interpreter):
     def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
         result, dtype = products.in_float32(equation, operands), self.policy.arithmetic.dtype
         stored_in = jnp.float32 if decision.rule is Rule.BEFORE_A_CHOICE else dtype
-        inputs = [Magnitudes.of(x.astype(jnp.float32), dtype) for x in operands[:2]]
+        inputs = [Magnitudes.of_each_row(x, dtype) for x in operands[:2]]
         record = functools.partial(self.record, decision.names)
-        jax.debug.callback(record, *inputs, Magnitudes.of(result, stored_in))
+        jax.debug.callback(record, *inputs, Magnitudes.of_each_row(result, stored_in))
         return result
 
 
@@ -130,7 +133,7 @@ class Runs:
     """Runs one traced call in several ways. Each `error` is the distance from its float32 run."""
 
     def __init__(self, traced: Traced, policy: Policy, gradients: bool) -> None:
-        self._traced, self._policy = traced, policy._replace(named=True)
+        self._traced, self._policy = traced, policy._replace(named=True, recompute=False)
         first = traced.first_argument if gradients else ()
         self._moving = [index for index in first if is_inexact(traced.inputs[index])]
         self._lowered: Collection[Names] = ()
@@ -143,7 +146,7 @@ class Runs:
         jax.effects_barrier()
 
     def _record(self, names: tuple[Names, ...], *magnitudes: Magnitudes) -> None:
-        left, right, result = magnitudes
+        left, right, result = jax.tree.map(np.asarray, magnitudes)
         with self._lock:
             seen = [self.ranges.get(names[0], Ranges()), Ranges(left, result), Ranges(right)]
             self.ranges[names[0]] = Ranges.joined(seen)
