@@ -1,6 +1,7 @@
 """Checks of what a compiler could spoil, for whatever device JAX finds."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,52 +12,105 @@ import optax_mp as omp
 from benchmarks import harness, workloads
 from benchmarks.harness import require
 
-MASTERS = ("full", "remainder", "stochastic")
 SHAPES = {"kernel": (300, 257), "bias": (257,), "gain": (4000,)}
+# The master, the moments, other options, and how far from a CPU's steps the mode may land: one
+# last bit can change a stochastic rounding, and so a weight by a whole unit.
+MODES: dict[str, tuple[str, str, dict[str, Any], float]] = {
+    "full": ("full", "float32", {}, 1e-4),
+    "remainder": ("remainder", "float32", {}, 1e-4),
+    "stochastic": ("stochastic", "float32", {}, 0.01),
+    "remainder, bfloat16": ("remainder", "bfloat16", {}, 1e-3),
+    "stochastic, bfloat16": ("stochastic", "bfloat16", {}, 0.01),
+    "stochastic, int8": ("stochastic", "int8", {}, 0.02),
+    "stochastic, int8_columns": ("stochastic", "int8_columns", {}, 0.02),
+    "stochastic, factored": ("stochastic", "factored", {}, 0.02),
+    "remainder, accumulate=2": ("remainder", "float32", {"accumulate": 2}, 1e-4),
+    "stochastic, factored, bfloat16 accumulator": (
+        "stochastic",
+        "factored",
+        {"accumulate": 2, "accumulator_dtype": jnp.bfloat16},
+        0.02,
+    ),
+}
 
 
 def _bits(tree: Any) -> list[bytes]:
     return [np.asarray(x).tobytes() for x in jax.tree.leaves(tree)]
 
 
-def _wrapped(master: str, **options: Any) -> optax.GradientTransformation:
-    inner = optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(1e-2))
+def _wrapped(master: str, moments: str = "float32", **options: Any) -> optax.GradientTransformation:
+    inner = optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(1e-2, moments=moments))
     return omp.mixed_precision(
         inner, loss_scale=omp.dynamic_loss_scale(4), master=master, **options
     )
 
 
-def _run(tx: optax.GradientTransformation, params: Any, gradients: list[Any]) -> list[Any]:
+def _run(
+    tx: optax.GradientTransformation, params: Any, gradients: list[Any], step: Any = None
+) -> list[Any]:
     """`(params, state)` before the first step and after each."""
-    step, path = jax.jit(harness.applying(tx)), [(params, jax.jit(tx.init)(params))]
+    step, path = step or jax.jit(harness.applying(tx)), [(params, tx.init(params))]
     for grads in gradients:
         path.append(step(*path[-1], grads))
     return path
 
 
-def skips() -> None:
-    params, grads = (workloads.normal(SHAPES, 1.0, jnp.bfloat16, seed) for seed in range(2))
-    params["bias"] = params["bias"].at[0].set(-0.0)
-    bad = [grads | {k: grads[k].at[-1].set(x)} for k, x in (("kernel", np.inf), ("gain", np.nan))]
-    for master, accumulate in [*((master, None) for master in MASTERS), ("remainder", 2)]:
-        path = _run(_wrapped(master, accumulate=accumulate), params, [*bad, grads, grads, *bad])
+def _masters(params: Any, state: Any) -> np.ndarray:
+    return np.concatenate(jax.tree.leaves(omp.master_params(state, params)), axis=None)
+
+
+class Checks(NamedTuple):
+    """`jit` compiles the programs under test."""
+
+    jit: Callable = jax.jit
+    require: Callable[[bool, str], None] = require
+
+    def mode(self, name: str) -> None:
+        """The gradients are float32, and cast to float16 in the same program as the step."""
+        master, moments, options, tolerance = MODES[name]
+        tx = _wrapped(master, moments, **options)
+
+        def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+            return harness.applying(tx)(params, state, optax.tree.cast(grads, jnp.float16))
+
+        with jax.default_device(jax.devices("cpu")[0]):
+            params = workloads.normal(SHAPES, 0.1, jnp.bfloat16, 0)
+            params["bias"] = params["bias"].at[0].set(-0.0)
+            good = [workloads.normal(SHAPES, 1.0, jnp.float32, seed) for seed in range(1, 5)]
+            # 7e4 becomes inf only by the cast, which a GPU's compiler is free to drop.
+            faults = ("kernel", 7e4), ("gain", np.nan), ("gain", np.inf), ("bias", 7e4)
+            bad = [good[0] | {leaf: good[0][leaf].at[-1].set(x)} for leaf, x in faults]
+            gradients, params = jax.device_get(([*bad[:2], *good, *bad[2:]], params))
+            start, *_, expected = (_masters(*x) for x in _run(tx, params, gradients, jax.jit(step)))
+        path = _run(tx, params, gradients, self.jit(step))
         frozen = [_bits((weights, state.master_state)) for weights, state in path]
-        exact = frozen[0] == frozen[2] != frozen[4] == frozen[6]
-        require(exact, f"a skip changes no bit ({master}, accumulate={accumulate})")
+        exact = frozen[0] == frozen[2] != frozen[6] == frozen[8]
+        self.require(exact, f"a skip changes no bit ({name})")
+        culprits = [omp.last_overflow(path[i][1], params) for i in (1, 8)]
+        self.require(culprits == [["kernel"], ["bias"]], f"a hidden overflow is seen ({name})")
+        gap = np.linalg.norm(_masters(*path[-1]) - expected) / np.linalg.norm(expected - start)
+        self.require(gap < tolerance, f"the steps are a CPU's, to {gap:.0e} ({name})")
 
+    def casts_in_the_same_program(self) -> None:
+        wide, grads = (workloads.normal(SHAPES, 1.0, jnp.float32, seed) for seed in range(2))
+        for dtype in map(jnp.dtype, (jnp.float16, jnp.bfloat16)):
+            tx = omp.mixed_precision(optax.sgd(2.0**-7))
 
-def hidden_overflows() -> None:
-    """The gradients are finite in float32, and become inf by a cast in the same program."""
-    params = workloads.normal(SHAPES, 1.0, jnp.float16, 0)
-    wide = workloads.normal(SHAPES, 1.0, jnp.float32, 1)
-    bare = optax.chain(omp.dynamic_loss_scale(4), omp.fp32_master(omp.adamw(1e-2)))
-    for name, tx in {"wrapper": _wrapped("full"), "bare scaler": bare}.items():
-        step = jax.jit(lambda p, s, g, tx=tx: harness.applying(tx)(p, s, omp.cast(g, jnp.float16)))
+            def first_step(wide: Any, grads: Any, tx: Any = tx, dtype: Any = dtype) -> Any:
+                params = omp.cast(wide, dtype)
+                return harness.applying(tx)(params, tx.init(params), grads)[0]
+
+            same = _bits(self.jit(first_step)(wide, grads)) == _bits(first_step(wide, grads))
+            self.require(same, f"cast, init and a step give the same {dtype} in one program")
+
+        params = omp.cast(wide, jnp.float16)
+        bare = optax.chain(omp.dynamic_loss_scale(4), omp.fp32_master(omp.adamw(1e-2)))
+        step = self.jit(lambda p, s, g: harness.applying(bare)(p, s, optax.tree.cast(g, "float16")))
         for leaf in ("kernel", "bias"):
-            after, state = step(params, tx.init(params), wide | {leaf: wide[leaf].at[0].set(7e4)})
+            after, state = step(params, bare.init(params), grads | {leaf: grads[leaf] + 7e4})
             finite = all(np.isfinite(x).all() for x in jax.tree.leaves(after))
             found = omp.last_overflow(state, params) == [leaf]
-            require(finite and found, f"an overflow behind a cast is seen ({name}, {leaf})")
+            self.require(finite and found, f"a bare scaler sees a hidden overflow ({leaf})")
 
 
 def rounding() -> None:
@@ -112,9 +166,3 @@ def norms(elements: int) -> None:
     require(
         abs(error) < 1e-5, f"the norm of {elements:,} elements is {abs(error):.0e} from float64"
     )
-
-
-def check_all(elements: int) -> None:
-    for check in (skips, hidden_overflows, rounding, repeats):
-        check()
-    norms(elements)

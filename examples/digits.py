@@ -25,9 +25,11 @@ Batch = tuple[np.ndarray, np.ndarray]
 class Network(nn.Module):
     """It computes in the dtype of its input. BatchNorm keeps its statistics in float32."""
 
+    width: int = 16
+
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        for features, stride in ((16, 1), (32, 2)):
+        for features, stride in ((self.width, 1), (2 * self.width, 2)):
             x = nn.Conv(features, (3, 3), stride, use_bias=False, dtype=x.dtype)(x)
             x = nn.relu(nn.BatchNorm(not train, momentum=0.9, dtype=x.dtype)(x))
         return nn.Dense(10, dtype=x.dtype)(x.reshape(len(x), -1)).astype(jnp.float32)
@@ -36,9 +38,8 @@ class Network(nn.Module):
 def loss(params: Any, batch_stats: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
     variables = {"params": params, "batch_stats": batch_stats}
     logits, new = Network().apply(variables, images, True, mutable="batch_stats")
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), new[
-        "batch_stats"
-    ]
+    value = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return value, new["batch_stats"]
 
 
 class Result(NamedTuple):
@@ -92,13 +93,19 @@ def in_float32(tx: optax.GradientTransformation, variables: Any, batches: list[B
     return Result(carry[3], carry[2], len(batches) - len(clean))
 
 
+def shuffled() -> Batch:
+    """The first `HELD_OUT` are for validation."""
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.images))
+    return (digits.images[order, ..., None] / 16).astype(np.float32), digits.target[order]
+
+
 def data(steps: int) -> tuple[list[Batch], Batch]:
-    digits, rng = load_digits(), np.random.default_rng(0)
-    images = (digits.images[..., None] / 16).astype(np.float32)
-    held_out, train = np.split(rng.permutation(len(images)), [HELD_OUT])
-    batches = [(images[i], digits.target[i]) for i in rng.choice(train, (steps, BATCH))]
+    images, labels = shuffled()
+    indices = np.random.default_rng(0).integers(HELD_OUT, len(images), (steps, BATCH))
+    batches = [(images[i], labels[i]) for i in indices]
     batches[steps // 2][0][0, 4, 4] = np.inf
-    return batches, (images[held_out], digits.target[held_out])
+    return batches, (images[:HELD_OUT], labels[:HELD_OUT])
 
 
 def main() -> None:

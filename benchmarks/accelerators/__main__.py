@@ -3,20 +3,36 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.accelerators import autocast, compilers, counter, muon, offload, plot, steps
+from benchmarks.accelerators import (
+    autocast,
+    compilers,
+    counter,
+    fitting,
+    float8,
+    muon,
+    numerics,
+    offload,
+    plot,
+    steps,
+)
 from benchmarks.accelerators.report import Report
 
 PARTS = {
     "counter": counter.check,
     "steps": steps.optimizer_steps,
+    "numerics": numerics.check,
     "leaves": steps.many_leaves,
     "train": steps.train_steps,
+    "fitting": fitting.largest_models,
+    "accumulation": fitting.accumulation,
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,
     "cache": autocast.cache_in_place,
     "cudnn": autocast.cudnn_attention,
-    "float8": autocast.float8_kernels,
+    "recompute": autocast.recomputation,
+    "sums": autocast.sums_across_devices,
+    "float8": float8.routes,
 }
 
 

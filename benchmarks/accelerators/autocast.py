@@ -88,20 +88,44 @@ def cudnn_attention(report: Report) -> None:
     report.holds("cuDNN's attention doesn't run in both passes", len(calls) == 2)
 
 
-def float8_kernels(report: Report) -> None:
+def recomputation(report: Report) -> None:
     if not report.on_gpu:
         return
-    loss = omp.autocast(lambda x, w: jnp.tanh(x @ w).sum(), products="float8")
-    operands = abstract({"x": (4096, 2048), "w": (2048, 8192)}, jnp.bfloat16).values()
-    program = compilers.compile_step(
-        jax.grad(loss, (0, 1)), compilers.mesh("H100"), *operands, carry=0
-    ).program
-    found = [
-        [re.match(r"\w+", body[name].shape)[0] for name in x.operands[:2]]
-        for body in program.computations.values()
-        for x in body.values()
-        if x.opcode == "dot" or "cublas" in x.attributes
-    ]
-    print(f"\nH100: the operands of a float8 product and its derivatives are {found}")
-    all_float8 = all(dtype.startswith("f8") for pair in found for dtype in pair)
-    report.holds("a float8 product has other operands", len(found) == 3 and all_float8)
+    size = transformer.Size(vocabulary=32000, width=1024, hidden=2816, layers=12)
+    title = "the gradient of 12 scanned layers with no checkpoint, on 8192 tokens"
+    report.table(title, "model", "temporaries, GB", "over by hand", "moved, over by hand")
+    loss = transformer.loss_function(size, rematerialized=False)
+    params = abstract(transformer.shapes(size), jnp.bfloat16)
+    tokens, mesh = jax.ShapeDtypeStruct((8, 1025), jnp.int32), compilers.mesh("H100")
+    models = {"by hand": loss, "autocast": omp.autocast(loss)}
+    if not report.bounded_only:
+        models["`recompute=False`"] = omp.autocast(loss, recompute=False)
+    results = {}
+    for name, fn in models.items():
+        own = results[name] = compilers.compile_step(jax.grad(fn), mesh, params, tokens, carry=0)
+        peer, bounds = results["by hand"], (0.6, 1.0) if name == "autocast" else (None, None)
+        moved = own.program.cost().traffic / peer.program.cost().traffic
+        table_row(
+            name,
+            f"{own.temporaries / 1e9:.1f}",
+            report.figure(
+                f"a scan's temporaries, {name}", own.temporaries / peer.temporaries, bounds[0]
+            ),
+            report.figure(f"a scan's traffic, {name}", moved, bounds[1]),
+        )
+
+
+def sums_across_devices(report: Report) -> None:
+    """The dtype in which eight devices add a data-parallel weight gradient."""
+    if not report.on_gpu:
+        return
+    mesh = compilers.mesh("H100", 8)
+    w = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P()))
+    x = compilers.placed(jax.ShapeDtypeStruct((8192, 1024), jnp.bfloat16), mesh)
+    print()
+    for reduce_dtype, expected in ((None, "bf16"), ("float32", "f32")):
+        loss = omp.autocast(lambda w, x: jnp.tanh(x @ w).sum(), reduce_dtype=reduce_dtype)
+        text = jax.jit(jax.grad(loss)).lower(w, x).compile().as_text()
+        found = re.findall(r"= \(?(\w+)\[\S* all-reduce(?:-start)?\(", text)
+        print(f"H100: with reduce_dtype={reduce_dtype}, the devices add {found}")
+        report.holds(f"reduce_dtype={reduce_dtype} adds {found}", found == [expected])

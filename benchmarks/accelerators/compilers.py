@@ -74,7 +74,11 @@ def _processor_seconds() -> float:
 
 
 def compile_step(
-    step: Callable, on: jax.sharding.Mesh, *arguments: Any, carry: int = 2
+    step: Callable,
+    on: jax.sharding.Mesh,
+    *arguments: Any,
+    carry: int = 2,
+    options: dict | None = None,
 ) -> Compiled:
     """Compiles `step`, whose results replace its first `carry` arguments, which are donated."""
     arguments = placed(arguments, on)
@@ -85,7 +89,7 @@ def compile_step(
         jitted = jax.jit(step, donate_argnums=range(carry), out_shardings=outputs)
         # An Explicit mesh names its platform "gpu", which JAX can't resolve without one.
         platform = "tpu" if on.devices.flat[0].platform == "tpu" else "cuda"
-        compiled = jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile()
+        compiled = jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile(options)
     seconds = _processor_seconds() - start
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     return Compiled(Program(compiled.as_text()), temporaries, peak(compiled), seconds)

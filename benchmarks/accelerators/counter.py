@@ -19,8 +19,17 @@ def _branch(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
     return (jax.lax.cond(y.sum() > 0, lambda: x + y, lambda: -x),)
 
 
+def _scan(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
+    return (jax.lax.map(jnp.sin, y.reshape(16, -1)).astype(x.dtype).reshape(x.shape),)
+
+
 # Bytes an element, for a float32 `x` and a bfloat16 `y`.
-_ON_PAPER = {_add: 4 + 2 + 4, _loop: 7 * (4 + 4), _branch: 2 + (4 + 2 + 4)}
+_ON_PAPER = {
+    _add: 4 + 2 + 4,
+    _loop: 7 * (4 + 4),
+    _branch: 2 + (4 + 2 + 4),
+    _scan: (2 + 2) + (2 + 4),
+}
 
 
 def check(report: Report) -> None:

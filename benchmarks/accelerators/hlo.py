@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
-_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$", re.M)
+_INSTRUCTION = re.compile(r"^ +(ROOT )?(%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*))$", re.M)
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
 _NAME = re.compile(r"%([\w.-]+)")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
@@ -37,10 +38,38 @@ class Instruction(NamedTuple):
     opcode: str
     operands: list[str]
     attributes: str
+    text: str
+    is_root: bool
 
     def called(self, pattern: str) -> list[str]:
         """The computations in the attributes whose names match."""
         return _NAME.findall(" ".join(re.findall(rf"{pattern}=(\{{.*?\}}|\S+)", self.attributes)))
+
+
+def _untouched(fusion: dict[str, Instruction]) -> int:
+    """The bytes of a kernel's operands and results that lie outside the slices that it touches.
+
+    So a layer of a scan is charged for its own weights and activations, and not for the stack.
+    """
+
+    def size(name: str) -> int:
+        return _in_memory(_arrays(fusion[name].shape))
+
+    def readers(name: str) -> Iterator[tuple[str, str]]:
+        """Each with the name by which it reads the array."""
+        for other, x in fusion.items():
+            if name in x.operands:
+                yield from readers(other) if x.opcode == "bitcast" else [(other, name)]
+
+    total = 0
+    for parameter in (name for name, x in fusion.items() if x.opcode == "parameter"):
+        found = list(readers(parameter))
+        opcodes = {fusion[x].opcode if fusion[x].operands[0] == by else None for x, by in found}
+        if opcodes == {"dynamic-slice"}:
+            total += max(size(parameter) - sum(size(x) for x, _ in found), 0)
+        elif opcodes == {"dynamic-update-slice"} and len(found) == 1:  # in place
+            total += 2 * size(parameter) - size(fusion[found[0][0]].operands[1])
+    return total
 
 
 class Cost(NamedTuple):
@@ -56,8 +85,8 @@ class Program:
         self.computations: dict[str, dict[str, Instruction]] = {}
         for is_entry, computation, body in _COMPUTATION.findall(text):
             self.computations[computation] = {
-                name: Instruction(shape, opcode, _NAME.findall(operands), attributes)
-                for name, shape, opcode, operands, attributes in _INSTRUCTION.findall(body)
+                name: Instruction(shape, opcode, _NAME.findall(operands), rest, line, bool(root))
+                for root, line, name, shape, opcode, operands, rest in _INSTRUCTION.findall(body)
             }
             if is_entry:
                 self.entry = computation
@@ -69,9 +98,11 @@ class Program:
 
     def cost(self, computation: str | None = None) -> Cost:
         """A conditional counts as its dearer branch, and a loop as its body times its trips."""
+        return Cost(*map(sum, zip(*self.costs(computation).values())))
+
+    def costs(self, computation: str | None = None) -> dict[str, Cost]:
         body = self.computations[computation or self.entry]
-        costs = [self._cost_of(instruction, body) for instruction in body.values()]
-        return Cost(*map(sum, zip(*costs)))
+        return {name: self._cost_of(instruction, body) for name, instruction in body.items()}
 
     def _cost_of(self, instruction: Instruction, body: dict[str, Instruction]) -> Cost:
         opcode = instruction.opcode
@@ -94,7 +125,10 @@ class Program:
             return Cost(written[1].size, 1)
         if opcode == "copy-start":  # its result is (copy, operand, context)
             written = written[:1]
-        return Cost(_in_memory(read) + _in_memory(written), 1)
+        untouched = 0
+        if opcode == "fusion":
+            untouched = _untouched(self.computations[instruction.called("calls")[0]])
+        return Cost(_in_memory(read) + _in_memory(written) - untouched, 1)
 
     def _trips(self, loop: Instruction) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):

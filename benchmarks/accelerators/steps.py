@@ -1,12 +1,14 @@
 """The optimizer step and the whole train step, as the accelerators' compilers make them."""
 
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks import contenders, transformer, workloads
-from benchmarks.accelerators import compilers
+from benchmarks.accelerators import compilers, instructions
 from benchmarks.accelerators.compilers import Compiled
 from benchmarks.accelerators.report import Report
 from benchmarks.contenders import APPLIED, BY_HAND, STEPS, Contender
@@ -29,10 +31,24 @@ class Row(NamedTuple):
 _ON_GPU = {
     "remainder, int8 moments": (22, 0.5),
     "stochastic, int8 moments": (18, 0.5),
+    "remainder, factored": (18.5, 0.25),
+    "stochastic, factored": (14.5, 0.25),
     "remainder, int8_columns": None,
     "stochastic, int8_columns": None,
 }
+# On an H100: the most instructions a parameter, and the least estimated speed over optax by hand.
+_ISSUED = {
+    "full": (100, 0.9),
+    "remainder": (130, 1.0),
+    "stochastic": (110, 1.2),
+    "remainder, bfloat16 moments": (150, 1.45),
+    "stochastic, bfloat16 moments": (130, 1.8),
+    "stochastic, int8 moments": (210, 1.4),
+    "stochastic, factored": (140, 2.0),
+}
 _ON_TPU = {
+    "remainder, factored": None,
+    "stochastic, factored": None,
     "stochastic, compress_state(optax.adamw)": (30, 2),
     "remainder, int8 moments": None,
     "stochastic, int8 moments": None,
@@ -60,30 +76,51 @@ def abstract(shapes: workloads.Shapes, dtype: Any) -> Any:
     return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
 
-def compile_optimizer(contender: Contender, shapes: workloads.Shapes, mesh: Any) -> Compiled:
+def compile_optimizer(
+    contender: Contender, shapes: workloads.Shapes, mesh: Any, options: dict | None = None
+) -> Compiled:
     params = abstract(shapes, contender.dtype)
     grads = abstract(shapes, contender.grad_dtype or contender.dtype)
     state = jax.eval_shape(contender.init, params)
-    return compilers.compile_step(contender.step, mesh, params, state, grads)
+    return compilers.compile_step(contender.step, mesh, params, state, grads, options=options)
+
+
+def _compile_row(report: Report, row: Row) -> tuple[Compiled, instructions.Estimate | None]:
+    shapes = {k: (x[0] * row.devices, *x[1:]) if x[1:] else x for k, x in TREE.items()}
+    mesh = compilers.mesh(report.platform, row.devices, row.explicit)
+    if not report.on_gpu or row.devices > 1 or row.contender.limit is None:
+        return compile_optimizer(row.contender, shapes, mesh), None
+    with tempfile.TemporaryDirectory() as name:
+        options = instructions.dump_options(Path(name))
+        compiled = compile_optimizer(row.contender, shapes, mesh, options)
+        return compiled, instructions.estimate(compiled.program, Path(name))
 
 
 def optimizer_steps(report: Report) -> None:
-    title = "the optimizer step, in bytes a parameter on each device"
-    report.table(title, "step", "moved", "limit", "temporaries", "kernels", "compile, s")
+    columns = "moved", "limit", "temporaries", "kernels", "instructions", "ps", "times optax"
+    report.table("the optimizer step, for each parameter; times are estimated", "step", *columns)
+    count, picoseconds = workloads.size(TREE), {}
     for name, row in _rows(report.on_gpu).items():
-        if report.bounded_only and row.temporaries is None:
+        if report.bounded_only and row.temporaries is None and name != BY_HAND:
             continue
-        shapes = {
-            k: (shape[0] * row.devices, *shape[1:]) if shape[1:] else shape
-            for k, shape in TREE.items()
-        }
-        mesh = compilers.mesh(report.platform, row.devices, row.explicit)
-        compiled = compile_optimizer(row.contender, shapes, mesh)
-        cost, count = compiled.program.cost(), workloads.size(TREE)
+        compiled, estimate = _compile_row(report, row)
+        cost, times = compiled.program.cost(), ["", "", ""]
         report.moved[name] = cost.traffic / count
         if report.on_gpu and row.moved is not None:
             found = compiled.program.opcodes & _CONTROL_FLOW
             report.holds(f"{name} has {sorted(found)}", not found)
+        if estimate is not None:
+            picoseconds[name] = 1e12 * estimate.seconds / count
+            speed, (most, least) = (
+                picoseconds[BY_HAND] / picoseconds[name],
+                _ISSUED.get(name, (None, 0)),
+            )
+            issued = report.figure(
+                f"the instructions of {name}", estimate.instructions / count, most
+            )
+            if least:
+                report.holds(f"{name} is {speed:.2f} times optax, below {least}", speed >= least)
+            times = [issued, f"{picoseconds[name]:.2f}", f"{speed:.2f}"]
         table_row(
             name,
             report.figure(f"the traffic of {name}", report.moved[name], row.moved),
@@ -92,7 +129,7 @@ def optimizer_steps(report: Report) -> None:
                 f"the temporaries of {name}", compiled.temporaries / count, row.temporaries
             ),
             cost.kernels,
-            f"{compiled.seconds:.1f}",
+            *times,
         )
 
 
@@ -127,8 +164,11 @@ def many_leaves(report: Report) -> None:
         )
 
 
-def _train_peak(contender: Contender, size: transformer.Size, mesh: Any) -> float:
+def train_peak(
+    contender: Contender, size: transformer.Size, platform: str, devices: int = 1
+) -> float:
     """In GB on each device, with 2048 tokens on each."""
+    mesh = compilers.mesh(platform, devices)
     params = abstract(transformer.shapes(size), contender.dtype)
     state = jax.eval_shape(contender.init, params)
     tokens = jax.ShapeDtypeStruct((2 * mesh.size, 1025), jnp.int32)
@@ -140,17 +180,16 @@ def train_steps(report: Report) -> None:
     if report.bounded_only and not report.on_gpu:
         return  # a TPU's compiler takes minutes
     report.table("a whole train step's memory on each device", "model", "step", "GB")
-    mesh, bound = compilers.mesh(report.platform), None
+    bound = None
     if not report.bounded_only:
-        peak = _train_peak(STEPS[BY_HAND], transformer.BILLION, mesh)
+        peak = train_peak(STEPS[BY_HAND], transformer.BILLION, report.platform)
         table_row("1B, one device", BY_HAND, f"{peak:.2f}")
     # Each needs no more than the one before, but for 10 MB of counters and partial sums.
     for name, saving in ((APPLIED, 0), ("full", -0.01), ("remainder", 1), ("stochastic", 1)):
-        peak = _train_peak(STEPS[name], transformer.BILLION, mesh)
+        peak = train_peak(STEPS[name], transformer.BILLION, report.platform)
         cell = report.figure(f"the peak of {name}", peak, bound and bound - saving)
         table_row("1B, one device", name, cell)
         bound = peak
-    mesh = compilers.mesh(report.platform, 8)
     for name in () if report.bounded_only else (BY_HAND, "full", "stochastic"):
-        peak = _train_peak(STEPS[name], transformer.SEVEN_BILLION, mesh)
+        peak = train_peak(STEPS[name], transformer.SEVEN_BILLION, report.platform, 8)
         table_row("7B, eight devices", name, f"{peak:.2f}")

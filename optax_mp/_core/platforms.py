@@ -84,6 +84,11 @@ def fence(values: T, beside: jax.Array) -> T:
     return by_platform(values, first, cpu=hidden, accelerator=lambda values, _: values)
 
 
+def kept_apart(values: T, beside: jax.Array) -> T:
+    """Small `values`, which no compiler may compute again for each element that reads them."""
+    return fence(anew(values), beside)
+
+
 def following(x: jax.Array, other: jax.Array) -> jax.Array:
     """`x`, which a TPU must compute from `other`, and so can write in the same pass."""
 

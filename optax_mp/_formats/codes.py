@@ -11,6 +11,7 @@ Fitting a grid is a reduction over arrays that are cut into groups. Coding on it
 with a function that spreads each group's value over its elements.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.platforms import fence
+from optax_mp._core.platforms import by_platform, fence
 from optax_mp._formats.groups import Groups
 from optax_mp._numerics.noise import dither_like, mix
 from optax_mp._numerics.rounding import from_bits, to_bits
@@ -30,6 +31,7 @@ _BINADE = 1 << 23  # a factor of two, in the bits of a float32
 _SPAN = 48 * _BINADE  # the most that a grid covers
 _FREE_SPAN = 14 * _BINADE  # the most that it covers for the sake of a few tiny elements
 _LEVELS = 254
+_IN_A_THREAD = 4
 _WIDEST_STEP = _BINADE // 4  # a little more than _SPAN with its margins, over _LEVELS
 _CEILING = 0x7F7E0000  # leaves room below inf to round up
 _NONE = _CEILING >> 16  # the least of no values
@@ -115,8 +117,21 @@ def _reduce(
     def combined(these: Any, those: Any) -> list[jax.Array]:
         return [combine(a, b) for combine, a, b in zip(combiners, these, those)]
 
-    narrow = [x.astype(jnp.int16) for x in (*least, *sums, *greatest)]
-    return [x.astype(jnp.int32) for x in lax.reduce(narrow, starts, combined, [axis])]
+    def at_once(*arrays: jax.Array) -> list[jax.Array]:
+        return list(lax.reduce([x.astype(jnp.int16) for x in arrays], starts, combined, [axis]))
+
+    def in_threads_first(*arrays: jax.Array) -> list[jax.Array]:
+        # For one reduction of several arrays a GPU gives each thread two elements, and spends most
+        # of its instructions on passing results on. These it fuses into one kernel just as well.
+        def reduced(x: jax.Array, start: np.int16, combine: Callable) -> jax.Array:
+            partial = functools.reduce(combine, jnp.split(x.astype(jnp.int32), _IN_A_THREAD, axis))
+            return lax.reduce(partial, np.int32(start), combine, [axis]).astype(jnp.int16)
+
+        return list(map(reduced, arrays, starts, combiners))
+
+    arrays = *least, *sums, *greatest
+    results = by_platform(*arrays, cpu=at_once, accelerator=in_threads_first, tpu=at_once)
+    return [x.astype(jnp.int32) for x in results]
 
 
 def _top_half(bits: jax.Array) -> jax.Array:

@@ -18,13 +18,13 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core.dtypes import widen
-from optax_mp._core.platforms import fence
+from optax_mp._core.platforms import following, kept_apart
 from optax_mp._core.sharding import mean_like, placed_like, varying_like, zeros_beside
 from optax_mp._core.updates import select
 from optax_mp._formats.moment_format import AdamRule, Floats, Key, MomentFormat, Moments
 from optax_mp._numerics.noise import dither_like
 from optax_mp._numerics.norms import safe_sqrt
-from optax_mp._numerics.rounding import from_bits, straight_through, to_bits
+from optax_mp._numerics.rounding import from_bits, to_bits
 
 # The greatest step of an element, in units of the learning rate. Where a gradient doesn't factor,
 # as with one large element in a small row and a small column, it could be hundreds.
@@ -48,7 +48,7 @@ class Factors(NamedTuple):
 def _encode(ratio: jax.Array, limit: Any, key: Any) -> jax.Array:
     """Rounds stochastically, or a slow momentum would freeze."""
     ratio = lax.stop_gradient(ratio)
-    size = jnp.minimum(jnp.abs(ratio), jnp.minimum(lax.stop_gradient(limit), _LARGEST_RATIO))
+    size = jnp.minimum(jnp.abs(ratio), lax.stop_gradient(limit))
     dither = (dither_like(ratio, key) >> (32 - _DROPPED)).astype(jnp.int32)
     level = (to_bits(size + _OFFSET) - _OFFSET.view(np.int32) + dither) >> _DROPPED
     return jnp.where(ratio < 0, -level, level).astype(jnp.int8)
@@ -143,22 +143,24 @@ class Factored(MomentFormat):
         grad = placed_like(widen(grad).astype(jnp.float32), stored.first)
         old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
         rows = rule.mean_square(old.rows, _bounded_mean(jnp.square(grad), old.rows))
-        normalized = jnp.square(grad * _reciprocal(safe_sqrt(rows * second_gain)))
-        columns = rule.mean_square(old.columns, _bounded_mean(normalized, old.columns))
+        per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
+        columns = rule.mean_square(
+            old.columns, _bounded_mean(jnp.square(grad * per_row), old.columns)
+        )
         factors = select(run, Factors(rows, columns), old)
 
-        # Unfenced, a CPU would take these roots and reciprocals again for each element.
         roots = _roots(factors)
-        before, roots, inverses = fence((_roots(old), roots, tuple(map(_reciprocal, roots))), gains)
+        vectors = _roots(old), roots, tuple(map(_reciprocal, roots))
+        before, roots, inverses = kept_apart(vectors, gains)
         first = rule.mean(_decode(stored.first) * before[0] * before[1], grad)
-        limit = STEP_BOUND * jnp.sqrt(second_gain) / first_gain
+        limit = kept_apart(
+            jnp.minimum(STEP_BOUND * jnp.sqrt(second_gain) / first_gain, _LARGEST_RATIO), gains
+        )
         ratio = first * inverses[0] * inverses[1]
         codes = select(run, _encode(ratio, limit, key), stored.first)
 
-        root = roots[0] * roots[1]
-        first = straight_through(first, _decode(codes) * root)
-        direction = rule.direction(first, rule.corrected_root(root, gains), grad, gains)
+        root = rule.corrected_root(roots[0] * roots[1], gains)
+        direction = jnp.clip(rule.direction(first, root, grad, gains), -STEP_BOUND, STEP_BOUND)
         # The bound would hide an infinite gradient, which makes Adam's direction NaN.
-        return Moments(codes, None, factors), jnp.clip(
-            direction, -STEP_BOUND, STEP_BOUND
-        ) + 0 * grad
+        direction += 0 * grad
+        return Moments(codes, None, factors), following(direction, codes)
