@@ -43,8 +43,8 @@ _ISSUED = {
     "stochastic": (110, 1.2),
     "remainder, bfloat16 moments": (150, 1.45),
     "stochastic, bfloat16 moments": (130, 1.8),
-    "stochastic, int8 moments": (210, 1.4),
-    "stochastic, factored": (140, 2.0),
+    "stochastic, int8 moments": (240, 1.3),
+    "stochastic, factored": (145, 2.0),
 }
 _ON_TPU = {
     "remainder, factored": None,
