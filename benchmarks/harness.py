@@ -102,7 +102,9 @@ def require(condition: bool, claim: str) -> None:
     print(f"checked: {claim}", flush=True)
 
 
-def check_agreement(runners: list[Runner], params: Any, tolerance: float) -> None:
+def check_agreement(
+    runners: list[Runner], params: Any, tolerance: float, require: Callable = require
+) -> None:
     """Compares each runner's weights with the first's, as a share of the distance moved."""
 
     def vector(tree: Any) -> np.ndarray:

@@ -38,13 +38,19 @@ def _norm(x: jax.Array, gain: Any = 0.0) -> jax.Array:
     return (wide * (1 + jnp.asarray(gain, jnp.float32))).astype(x.dtype)
 
 
-def loss_function(size: Size, rematerialized: bool = True) -> Callable[[Any, jax.Array], jax.Array]:
+def _causal_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(query, key, value, is_causal=True)
+
+
+def loss_function(
+    size: Size, rematerialized: bool = True, attention: Callable = _causal_attention
+) -> Callable[[Any, jax.Array], jax.Array]:
     """`loss(params, tokens)`, in the dtype of the weights but for norms, softmax and the loss."""
 
     def layer(x: jax.Array, w: dict[str, jax.Array]) -> tuple[jax.Array, None]:
         h = _norm(x, w["norm1"])
         heads = [(h @ w[k]).reshape(*x.shape[:2], -1, size.head) for k in ("query", "key", "value")]
-        x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ w["out"]
+        x += attention(*heads).reshape(x.shape) @ w["out"]
         h = _norm(x, w["norm2"])
         return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], None
 

@@ -39,6 +39,10 @@ def hidden_matrices(layers: int, width: int) -> Shapes:
     return {f"{layer}_{name}": shape for layer in range(layers) for name, shape in block.items()}
 
 
+def abstract(shapes: Shapes, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+
+
 def normal(shapes: Shapes, deviation: float, dtype: Any, seed: int) -> dict[str, jax.Array]:
     rng = np.random.default_rng(seed)
     return {

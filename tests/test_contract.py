@@ -13,6 +13,7 @@ import pytest
 import optax_mp as omp
 from optax_mp._core.platforms import forms_of
 from optax_mp._formats import masters, moments
+from tests import toys
 from tests.helpers import (
     apply,
     assert_same_bits,
@@ -51,6 +52,13 @@ ROWS = {
         omp.adamw,
         dict(learning_rate=0.1, moments="bfloat16", nesterov=True, cautious=True),
     ),
+    "adamw-factored": (omp.adamw, dict(learning_rate=0.1, moments="factored")),
+    "adamw-factored-small": (
+        omp.adamw,
+        dict(learning_rate=0.1, moments=toys.FACTORED.name, pack_below=20),
+    ),
+    "toy-format": (omp.adamw, dict(learning_rate=0.1, moments="by_row", pack_below=20)),
+    "toy-optimizer": (toys.heavy_ball, {}),
     "lion": (omp.lion, dict(learning_rate=0.1, moments="int8_columns")),
     "compress_state-bfloat16": (omp.compress_state, dict(inner=omp.adamw(0.1, pack_below=0))),
     "track_ema": (omp.track_ema, dict(decay=0.9)),
@@ -71,6 +79,10 @@ ROWS = {
     "mixed_precision-weighted": (
         omp.mixed_precision,
         dict(inner=optax.sgd(0.1, 0.9), accumulate=2, weighted=True),
+    ),
+    "mixed_precision-bfloat16-accumulator": (
+        omp.mixed_precision,
+        dict(inner=optax.sgd(0.1, 0.9), accumulate=2, accumulator_dtype=bf16),
     ),
     "mixed_precision-stochastic": (
         omp.mixed_precision,
@@ -130,7 +142,7 @@ def test_every_factory_has_a_row():
     factories = {
         name for name, kind in returned.items() if kind is optax.GradientTransformationExtraArgs
     }
-    assert factories == {factory.__name__ for factory, _ in ROWS.values()}
+    assert factories == {factory.__name__ for factory, _ in ROWS.values()} - {"heavy_ball"}
 
 
 def test_every_format_has_a_row():
@@ -212,7 +224,7 @@ def test_state_is_plain_and_one_trace_serves(row):
 def test_hyperparameters_can_be_injected(row):
     factory, arguments = ROWS[row]
     # optax takes anything with init and update for a schedule.
-    static = arguments.keys() & {"inner", "loss_scale", "accumulate"}
+    static = arguments.keys() & {"inner", "loss_scale", "accumulate", "accumulator_dtype"}
     injected = with_weights(optax.inject_hyperparams(factory, static)(**arguments), arguments)
     params = random_tree(SHAPES)
     gradients = stream(params, 2)

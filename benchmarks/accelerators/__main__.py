@@ -7,6 +7,7 @@ from benchmarks.accelerators import (
     autocast,
     compilers,
     counter,
+    device,
     fitting,
     float8,
     muon,
@@ -33,6 +34,7 @@ PARTS = {
     "recompute": autocast.recomputation,
     "sums": autocast.sums_across_devices,
     "float8": float8.routes,
+    "device": device.rows,
 }
 
 

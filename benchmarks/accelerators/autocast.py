@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,8 @@ import optax_mp as omp
 from benchmarks import transformer
 from benchmarks.accelerators import compilers
 from benchmarks.accelerators.report import Report
-from benchmarks.accelerators.steps import abstract
 from benchmarks.harness import table_row
+from benchmarks.workloads import abstract
 
 SIZE = transformer.BILLION._replace(layers=8)
 TOKENS = jax.ShapeDtypeStruct((4, 1025), jnp.int32)
@@ -75,15 +74,7 @@ def cudnn_attention(report: Report) -> None:
         return jnp.sin(mixed.astype(x.dtype).reshape(x.shape) @ w).sum()
 
     operands = abstract({"x": (4, 1024, 1024), "w": (1024, 1024)}, jnp.bfloat16).values()
-    with mock.patch.multiple(  # JAX asks the machine for its cuDNN and its GPU
-        "jax._src.cudnn.fused_attention_stablehlo",
-        check_cudnn_version=lambda: 91000,
-        check_compute_capability=lambda least: float(least) <= 9,
-    ):
-        gradient = jax.jit(jax.grad(omp.autocast(loss), (0, 1)))
-        lowered = gradient.lower(*compilers.placed(list(operands), compilers.mesh("H100")))
-        text = lowered.as_text()
-    calls = sorted(set(re.findall(r"__cudnn\$\w+", text)))
+    calls = compilers.cudnn_calls(jax.grad(omp.autocast(loss), (0, 1)), *operands)
     print(f"\nH100: attention under autocast calls {calls}")
     report.holds("cuDNN's attention doesn't run in both passes", len(calls) == 2)
 

@@ -2,8 +2,10 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -99,3 +101,14 @@ def peak(compiled: jax.stages.Compiled) -> int:
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+
+
+def cudnn_calls(fn: Callable, *arguments: Any) -> list[str]:
+    """The cuDNN kernels that `fn` calls, lowered for an H100. Compiling them takes a device."""
+    with mock.patch.multiple(  # JAX asks the machine for its cuDNN and its GPU
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda least: float(least) <= 9,
+    ):
+        text = jax.jit(fn).lower(*placed(arguments, mesh("H100"))).as_text()
+    return sorted(set(re.findall(r"__cudnn\$\w+", text)))

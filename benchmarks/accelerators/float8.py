@@ -11,8 +11,8 @@ import optax_mp as omp
 from benchmarks.accelerators import compilers, instructions
 from benchmarks.accelerators.hlo import Program
 from benchmarks.accelerators.report import Report
-from benchmarks.accelerators.steps import abstract
 from benchmarks.harness import table_row
+from benchmarks.workloads import abstract
 
 OPERANDS = {"x": (8192, 4096), "w": (4096, 4096)}
 # A real GPU times both routes, and takes the faster one for each matmul.

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from benchmarks import contenders, workloads
 from benchmarks.accelerators import compilers
 from benchmarks.accelerators.report import Report
-from benchmarks.accelerators.steps import abstract, compile_optimizer
+from benchmarks.accelerators.steps import compile_optimizer
 from benchmarks.arithmetic import operations
 from benchmarks.contenders import OPTAX_MUON
 from benchmarks.harness import table_row
+from benchmarks.workloads import abstract
 
 SHAPES = workloads.hidden_matrices(layers=16, width=2048)
 

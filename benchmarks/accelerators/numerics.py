@@ -20,7 +20,7 @@ def check(report: Report) -> None:
 
     control = on_cpu.jit(lambda x: (x * 2).astype(jnp.float16).astype(jnp.float32) + 1)
     require(control(np.float32([1e5, 1])).tolist() == [200001, 3], "the method sees a dropped cast")
-    checks = exactness.Checks(on_cpu.jit, require)
+    checks = exactness.Checks("gpu", on_cpu.jit, require)
     for name in exactness.MODES:
         checks.mode(name)
         jax.clear_caches()

@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 
 from benchmarks import workloads
 from benchmarks.accelerators.report import Report
-from benchmarks.accelerators.steps import TREE, abstract
+from benchmarks.accelerators.steps import TREE
 from benchmarks.contenders import BY_HAND, STEPS
+from benchmarks.workloads import abstract
 
 # Each mode's label, and where that goes, in points from its lowest marker.
 _SHOWN = {
@@ -18,7 +19,8 @@ _SHOWN = {
     "stochastic": ("stochastic", (0, -18, "center")),
     "remainder, bfloat16 moments": ("remainder,\nbfloat16", (0, -30, "center")),
     "stochastic, bfloat16 moments": ("stochastic,\nbfloat16", (0, -30, "center")),
-    "stochastic, int8 moments": ("stochastic, 8 bits\n(TPU: int8_columns)", (0, 24, "center")),
+    "stochastic, int8 moments": ("stochastic, 8 bits\n(TPU: int8_columns)", (24, 24, "center")),
+    "stochastic, factored": ("stochastic,\nfactored", (0, -30, "center")),
 }
 _ON_TPU = {"stochastic, int8 moments": "stochastic, int8_columns"}
 

@@ -13,6 +13,7 @@ from benchmarks.accelerators.compilers import Compiled
 from benchmarks.accelerators.report import Report
 from benchmarks.contenders import APPLIED, BY_HAND, STEPS, Contender
 from benchmarks.harness import table_row
+from benchmarks.workloads import abstract
 
 # Large enough that a TPU keeps neither matrix on the chip.
 TREE = {"square": (8192, 8192), "wide": (4096, 16384), "vector": (4096,)}
@@ -70,10 +71,6 @@ def _rows(on_gpu: bool) -> dict[str, Row]:
     if not on_gpu:  # inside a branch, a TPU passes one leaf's float32 master through memory
         rows["remainder, accumulate=4"] = rows["remainder, accumulate=4"]._replace(temporaries=4.25)
     return rows
-
-
-def abstract(shapes: workloads.Shapes, dtype: Any) -> Any:
-    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
 
 def compile_optimizer(

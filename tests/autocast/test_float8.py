@@ -36,3 +36,32 @@ def test_a_large_product_with_batch_axes_stays_in_16_bits():
     batched = omp.autocast(jnp.matmul, products="float8")
     assert omp.precision_report(batched, x, x).share(bf16) == 1
     chex.assert_trees_all_equal(batched(x, x), 64 * x)
+
+
+def test_derivatives_that_float8_lacks_are_refused():
+    x, w = LARGE
+    gradient = jax.grad(lambda x: jnp.tanh(IN_FLOAT8(x, w)).sum())
+    with pytest.raises(TypeError, match=r"no second derivatives.*without that option"):
+        jax.grad(lambda x: gradient(x).sum())(x)
+    with pytest.raises(TypeError, match="no second derivatives"):
+        jax.jvp(gradient, (x,), (x,))
+
+
+def test_a_symbolic_batch_size():
+    x, w = LARGE
+    gradient = jax.jit(jax.grad(lambda x, w: jnp.sin(IN_FLOAT8(x, w) / 8).sum(), 1))
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32, 64"), x.dtype)
+    exported = jax.export.export(gradient)(any_batch, w)
+    assert "f8E4M3FN" in exported.mlir_module()
+    assert distance(exported.call(x, w), gradient(x, w)) < 1e-6
+
+
+def test_a_later_token_changes_an_earlier_one_only_through_the_shared_scale():
+    """The scale is a power of two, so only values that it pushes below float8's range change."""
+    x, w = LARGE
+
+    def change(factor):
+        return distance(IN_FLOAT8(x.at[:, -1].multiply(factor), w)[:, :-1], IN_FLOAT8(x, w)[:, :-1])
+
+    assert change(100) < 0.003
+    assert change(1e5) > 0.1

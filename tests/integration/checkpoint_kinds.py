@@ -36,6 +36,19 @@ def transposed(tx):
     return optax.GradientTransformation(lambda params: tx.init(flip(params)), update)
 
 
+def tiled(tx):
+    """`tx`, shown the kernel 40 times over, so that it is a large matrix."""
+    tile = functools.partial(
+        jax.tree.map, lambda x: jax.numpy.tile(x, (40, 1)) if x.ndim == 2 else x
+    )
+
+    def update(grads, state, params):
+        updates, state = tx.update(tile(grads), state, tile(params))
+        return jax.tree.map(lambda x, like: x[: len(like)], updates, grads), state
+
+    return optax.GradientTransformation(lambda params: tx.init(tile(params)), update)
+
+
 KINDS = {
     "full": omp.mixed_precision(
         optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(RATE, pack_below=20)),
@@ -70,6 +83,13 @@ KINDS = {
     "lion-int8-columns": omp.mixed_precision(transposed(omp.lion(RATE, moments="int8_columns"))),
     "muon-int8-columns": omp.mixed_precision(transposed(omp.muon(RATE, moments="int8_columns"))),
     "compressed": omp.mixed_precision(omp.compress_state(optax.adamw(RATE))),
+    "factored-int8": omp.mixed_precision(tiled(omp.adamw(RATE, moments="factored"))),
+    "bfloat16-accumulator": omp.mixed_precision(
+        omp.adamw(RATE), accumulate=3, accumulator_dtype=bf16
+    ),
+    "bfloat16-accumulator-weighted": weighing(
+        omp.mixed_precision(omp.adamw(RATE), accumulate=3, weighted=True, accumulator_dtype=bf16)
+    ),
     # These hold every argument with a numeric default, so a new one would change their state.
     "injected-adamw": omp.mixed_precision(
         optax.inject_hyperparams(omp.adamw)(RATE),

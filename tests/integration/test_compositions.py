@@ -6,12 +6,14 @@ import chex
 import jax
 import numpy as np
 import optax
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import optax_mp as omp
-from tests import reference
-from tests.helpers import INF, bf16, f32, filled, random_tree, run, stream
+from optax_mp._core.platforms import forms_of
+from tests import reference, toys
+from tests.helpers import INF, assert_same_bits, bf16, f32, filled, random_tree, run, stream
 
 PARAMS = random_tree({"a": (3,), "b": (2,)}, bf16)
 SCALE = 8.0
@@ -112,3 +114,46 @@ def test_a_nest_matches_float64_or_speaks_up(design):
     for grads in map(reference.wide, true):
         expected = {key: x + meant(design, key, grads[key]) for key, x in expected.items()}
     chex.assert_trees_all_close(masters, expected, atol=1e-5)
+
+
+def editing(inner, before, after):
+    """`inner`, behind a transformation that scales its floating state before or after the call."""
+
+    def edited(state, factor):
+        if factor is None:
+            return state
+        return jax.tree.map(lambda x: x * factor if x.dtype in (f32, bf16) else x, state)
+
+    def update(grads, state, params):
+        updates, state = inner.update(grads, edited(state, before), params)
+        return updates, edited(state, after)
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+STATEFUL = st.sampled_from(
+    [
+        omp.adamw(0.1),
+        omp.adamw(0.1, moments="int8", pack_below=0),
+        omp.adamw(0.1, moments=toys.FACTORED.name, pack_below=0),
+        omp.lion(0.1),
+        omp.muon(0.1),
+        omp.track_ema(0.5),
+        omp.clip_spikes(warmup=1),
+    ]
+)
+FACTORS = st.sampled_from([None, 0.5])
+EDITED = st.builds(editing, STATEFUL, FACTORS, FACTORS)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+@settings(max_examples=6)
+@given(st.lists(EDITED, min_size=1, max_size=2))
+@example([editing(omp.adamw(0.1), 0.5, None), editing(omp.track_ema(0.5), 0.5, None)])
+@example([editing(omp.lion(0.1), 0.5, None)])
+def test_a_skip_undoes_every_edit_of_an_inner_state(platform, links):
+    tx, start = omp.mixed_precision(optax.chain(*links)), random_tree({"a": (4, 6)}, bf16)
+    with forms_of(platform):
+        params, state = run(tx, start, stream(start, 2))
+        after, skipped = run(tx, params, [filled(start, INF)], state)
+    assert_same_bits((after, skipped.master_state), (params, state.master_state))

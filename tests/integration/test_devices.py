@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_mp as omp
 from optax_mp._core.platforms import forms_of
+from tests import toys
 from tests.helpers import (
     INF,
     apply,
@@ -63,6 +64,9 @@ OPTIMIZERS = {
     ),
     "int8": wrap(
         omp.clip_adaptive(0.1, unitwise=True), omp.adamw(0.1, moments="int8"), master="stochastic"
+    ),
+    "factored": wrap(
+        CLIP, omp.adamw(0.1, moments="factored"), accumulate=2, accumulator_dtype=bf16
     ),
     "muon-int8": wrap(omp.clip_spikes(), omp.clip_by_value(1.0), omp.muon(0.5, moments="int8")),
 }
@@ -121,7 +125,7 @@ def test_fully_sharded(name, kind):
             params, state = step(params, state, grads)
     assert share_of_one_device(state) < 0.14
     assert distance(movement(params, state), on_one_device(name)) < (
-        5e-3 if "int8" in name else 1e-4
+        1e-4 if name in ("adamw", "muon") else 5e-3
     )
     assert (
         0 < largest_result(step.as_text(), "all-gather|all-reduce") < 8192
@@ -408,3 +412,42 @@ def test_autocast_on_a_mesh(kind, products):
         assert distance(step(params, jax.device_put(x, P("x"))), expected) < (
             0.2 if products else 0.02
         )
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_format_and_an_optimizer_from_outside_shard(kind):
+    tx = wrap(toys.heavy_ball(), omp.adamw(0.1, moments="by_row"))
+    mesh = make_mesh(kind)
+    params, gradients = place(PARAMS, mesh), [place(grads, mesh) for grads in GRADIENTS]
+    shardings = omp.state_shardings(tx, params)
+    assert toys.velocity(shardings, "c").spec == SPECS["c"]
+    state = jax.jit(tx.init, out_shardings=shardings)(params)
+    assert share_of_one_device(state) < 0.14
+    expected = movement(*run(tx, PARAMS, GRADIENTS))
+    assert distance(movement(*run(tx, params, gradients, state)), expected) < 1e-4
+
+
+def test_factored_moments_under_shard_map_see_the_whole_matrix():
+    tx, mesh = omp.scale_by_adam(moments="factored"), make_mesh()
+    sizes = np.geomspace(0.01, 1, 512)
+    grads = random_tree({"a": (512, 1024)})["a"] * sizes[:, None]
+    for spec in (P("x"), P(None, "x")):
+        placed = jax.device_put(grads, NamedSharding(mesh, spec))
+        specs = jax.tree.map(lambda x: x.spec, omp.state_shardings(tx, placed))
+        step = jax.shard_map(tx.update, mesh=mesh, in_specs=(spec, specs), out_specs=(spec, specs))
+        actual, _ = jax.jit(step)(placed, tx.init(placed))
+        assert distance(actual, tx.update(grads, tx.init(grads))[0]) < 1e-5
+
+
+def test_a_device_with_no_weight_adds_nothing():
+    tx = omp.mixed_precision(optax.sgd(1.0), accumulate=2, weighted=True, axis_name="d")
+
+    def two_calls(grad, weight):
+        params, state = jnp.zeros(1), tx.init(jnp.zeros(1))
+        for _ in range(2):
+            params, state = apply(tx, params, state, grad, weight=weight)
+        return params
+
+    # A mean over no tokens is NaN.
+    found = jax.pmap(two_calls, "d")(jnp.array([[2.0], [np.nan]]), jnp.array([3.0, 0.0]))
+    np.testing.assert_array_equal(found, [[-2], [0]])

@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_mp as omp
-from tests.helpers import f16, random_tree
+from tests.helpers import distance, f16, random_tree, rounding_jit
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs JAX_NUM_CPU_DEVICES=8")
 
@@ -34,3 +34,35 @@ def test_the_rounding_report_takes_sharded_arguments(kind):
     assert report.groups[0].greatest_result == pytest.approx(
         float(abs(x @ params["large"]).max()), 1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"products": "float8"}, {"reduce_dtype": "float32"}], ids=str
+)
+def test_unreduced_gradients_on_an_explicit_mesh(options):
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Explicit,))
+    x, w = random_tree({"x": (128, 64), "w": (64, 64)}).values()
+
+    def loss(w, x):
+        return jnp.sin(x @ w / 8).sum()
+
+    expected = jax.grad(loss)(w, x)
+    with jax.set_mesh(mesh):
+        w, x = jax.device_put(w, P(reduced={"x"})), jax.device_put(x, P("x"))
+        parts = jax.jit(jax.grad(omp.autocast(loss, **options)))(w, x)
+        assert parts.sharding.spec.unreduced == {"x"}
+        actual = jax.jit(lambda parts: jax.reshard(parts, P()))(parts)
+    assert distance(actual, expected) < (0.1 if "products" in options else 0.01)
+
+
+def test_reduce_dtype_adds_the_devices_parts_in_float32():
+    """One device has 257, which is 256 in bfloat16, and another has -256."""
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
+    rows = jnp.zeros((8, 16, 16)).at[0, 0].set(256).at[0, 1].set(1).at[1, 0].set(-256)
+    x = jax.device_put(rows.reshape(128, 16), NamedSharding(mesh, P("x")))
+
+    def gradient(reduce_dtype):
+        loss = omp.autocast(lambda w, x: (x @ w).sum(), reduce_dtype=reduce_dtype)
+        return rounding_jit(jax.grad(loss))(jnp.ones((16, 16)), x)[0, 0]
+
+    assert (gradient(None), gradient(jnp.float32)) == (0, 1)

@@ -18,7 +18,6 @@ from safetensors.numpy import save_file
 import optax_mp as omp
 from benchmarks import harness, step, workloads
 from examples import data, finetune, gpt2, hub, model, training
-from optax_mp._core.platforms import forms_of
 
 SIZE = model.Size(width=16, heads=2, layers=1)
 CLIP = omp.clip_by_global_norm(1.0)
@@ -90,18 +89,6 @@ def test_the_digits_average_matches_float32(run_main):
 
 def test_soak(run_main):
     assert run_main("benchmarks.soak", "--steps", 2000).count("checked") == 2
-
-
-def test_the_device_benchmark_small(run_main, monkeypatch):
-    monkeypatch.setattr(harness, "HAS_TORCH", False)
-    with forms_of("gpu"):
-        output = run_main("benchmarks.device", "--small", "--rows", "remainder")
-    assert output.count("checked: ") == 17
-    assert re.findall(r"^\| (remainder|muon) \| [\d.]+ \|", output, re.M) == [
-        "remainder",
-        "remainder",
-        "muon",
-    ]
 
 
 def test_the_benchmarks_peers_compute_the_same_weights(monkeypatch, capsys):

@@ -9,7 +9,7 @@ import pytest
 
 import optax_mp as omp
 from tests import reference
-from tests.helpers import arr, bf16, distance, f16, once, random_tree, run, stream
+from tests.helpers import arr, assert_same_bits, bf16, distance, f16, once, random_tree, run, stream
 
 SHAPES = {"a": (3,), "b": (5, 7), "c": (), "d": (2, 3, 11)}
 
@@ -139,3 +139,18 @@ def test_cautious_decay_only_where_the_step_shrinks_the_weight():
     tx = omp.adamw(1.0, weight_decay=0.5, cautious=True)
     updates, _ = once(tx, arr([1, -1, 1, 0]), arr([2, 2, -2, 2]))
     np.testing.assert_allclose(updates, [-2, 1, -1, -1], rtol=1e-4)
+
+
+def test_the_two_bfloat16_moments_round_with_independent_noise():
+    tx = omp.scale_by_adam(0.0, 0.0, moments="bfloat16")
+    grads = jnp.full(20000, 1.004)  # it and its square both lie between two bfloat16 numbers
+    state = once(tx, grads)[1]
+    first, second = (np.asarray(x, float) for x in (state.first_moments, state.second_moments))
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_moments_may_be_a_dtype(dtype):
+    grads = jnp.linspace(-1, 1, 70)
+    by_dtype, by_name = (omp.adamw(0.1, moments=x) for x in (dtype, jnp.dtype(dtype).name))
+    assert_same_bits(once(by_dtype, grads), once(by_name, grads))

@@ -65,3 +65,13 @@ def test_mistakes():
         omp.track_ema(1.5)
     with pytest.warns(UserWarning, match="follows track_ema"):
         omp.scale_loss(1.0, optax.chain(omp.track_ema(0.9), optax.sgd(0.1)).init(PARAMS))
+
+
+def test_a_slow_average_moves():
+    tx, start = omp.track_ema(0.99999), np.linspace(1, 1.99, 256, dtype=np.float32)
+
+    def step(_, state):
+        return tx.update(0 * start, state, 1.004 * start)[1]
+
+    average = jax.lax.fori_loop(0, 100_000, step, tx.init(start)).average
+    np.testing.assert_allclose((average / start - 1) / 0.004, 1 - np.exp(-1), atol=0.015)

@@ -6,7 +6,18 @@ import optax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import apply, bf16, distance, f32, random_tree, run, stream, vector
+from tests.helpers import (
+    apply,
+    assert_same_bits,
+    bf16,
+    distance,
+    f32,
+    filled,
+    random_tree,
+    run,
+    stream,
+    vector,
+)
 from tests.integration.test_optax_optimizers import REFUSED, arguments, loss, optimizers
 
 PARAMS = random_tree({"kernel": (16, 24)})
@@ -79,3 +90,28 @@ def test_a_run_moves_in_and_out_and_the_report_counts_it(inner):
 def test_around_the_wrapper_it_is_refused():
     with pytest.raises(ValueError, match="Turn it round"):
         omp.compress_state(omp.mixed_precision(optax.adam(0.1))).init(PARAMS)
+
+
+def test_moments_that_are_subtracted_draw_a_warning_whose_remedy_works():
+    centered, weights = optax.rmsprop(1e-3, centered=True), jnp.linspace(1, 2, 64)
+    with pytest.warns(omp.MixedPrecisionWarning, match=r"subtracts '0/mu', '0/nu'.*keep="):
+        run(omp.compress_state(centered), weights, [weights])
+    kept = omp.compress_state(centered, keep=["0/mu", "0/nu"])
+    np.testing.assert_array_equal(
+        *(run(tx, weights, [weights] * 200)[0] for tx in (kept, centered))
+    )
+
+
+def test_a_preconditioner_of_a_square_weight_draws_a_warning():
+    def init(params):
+        return {"left": jax.tree.map(lambda x: jnp.eye(len(x)), params), "trace": filled(params, 0)}
+
+    shampoo = optax.GradientTransformation(init, lambda grads, state, _: (grads, state))
+    with pytest.warns(omp.MixedPrecisionWarning, match=r"stores 'left/w' in bfloat16, but.*keep="):
+        omp.compress_state(shampoo).init({"w": jnp.ones((4, 4))})
+
+
+def test_a_state_that_is_in_bfloat16_already_stays_as_it_is():
+    lion, weights = omp.lion(0.1, moments="bfloat16"), jnp.linspace(1, 2, 64)
+    params, state = run(omp.compress_state(lion), weights, stream(weights, 3))
+    assert_same_bits((params, state.inner_state), run(lion, weights, stream(weights, 3)))

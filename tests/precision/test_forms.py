@@ -1,6 +1,7 @@
 """What the step's forms for each platform must and must not hold."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,10 @@ import optax
 import pytest
 
 import optax_mp as omp
+from optax_mp._core import dataflow
 from optax_mp._core.platforms import forms_of
 from optax_mp._numerics import norms
+from optax_mp._precision import master_step
 from tests.helpers import NAN, arr, bf16, f16, stepper
 
 TREE = {"kernel": jax.ShapeDtypeStruct((128, 128), f16), "bias": jax.ShapeDtypeStruct((9,), f16)}
@@ -101,3 +104,42 @@ def test_lowering_for_an_explicit_mesh_from_a_host_with_one_device(inner, platfo
     )
     with jax.sharding.use_abstract_mesh(mesh):
         assert "mhlo.num_partitions = 8" in lowered(omp.mixed_precision(inner), platform, params)
+
+
+@pytest.mark.parametrize("inner", [omp.adamw(0.1, pack_below=0), omp.lion(0.1), omp.track_ema(0.9)])
+def test_an_accelerator_selects_each_moment_once(inner):
+    """The state that a transformation has settled must leave the wrapper as the very same array."""
+    made = []
+
+    def update(grads, state, params):
+        updates, state = inner.update(grads, state, params)
+        made.extend(x for x in jax.tree.leaves(state) if x.shape == (128, 128))
+        return updates, state
+
+    tx = omp.mixed_precision(optax.GradientTransformation(inner.init, update))
+    selected, select = [], master_step.select
+
+    def watching(run, new, old):
+        selected.extend(run is not None for x in made if x is new)
+        return select(run, new, old)
+
+    with forms_of("gpu"), mock.patch.object(master_step, "select", watching):
+        jax.eval_shape(tx.update, TREE, jax.eval_shape(tx.init, TREE), TREE)
+    assert selected == [False] * len(made) != []
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_only_on_a_tpu_the_update_follows_from_the_new_average(platform):
+    """A TPU writes both in one pass only if one is computed from the other."""
+    tx, weights = omp.mixed_precision(omp.track_ema(0.9)), jnp.ones(3)
+    with forms_of(platform):
+        flow = dataflow.trace(lambda s: tx.update(weights, s, weights)[0], tx.init(weights))
+    (sources,) = flow.results.values()
+    assert any(path.endswith("average") for path in sources) == (platform == "tpu")
+
+
+def test_keep_if_skipped_takes_python_numbers():
+    tx, weights = omp.mixed_precision(optax.sgd(1.0)), jnp.ones(1)
+    for grad, expected in ((NAN, 1.0), (1.0, 2.0)):
+        _, state = tx.update(arr([grad]), tx.init(weights), weights)
+        assert omp.keep_if_skipped(state, {"a": 2.0}, {"a": 1.0}) == {"a": expected}

@@ -1,0 +1,124 @@
+"""The programs that are timed on a device. `make accelerators` compiles them for an H100."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optax_mp as omp
+from benchmarks import contenders, transformer, workloads
+from benchmarks.contenders import BY_HAND, STEPS, Step
+from benchmarks.step import SCALE
+from benchmarks.workloads import abstract
+
+
+class Scale(NamedTuple):
+    tree: workloads.Shapes
+    model: transformer.Size
+    batch: tuple[int, int]
+    matrices: workloads.Shapes
+    elements: int  # of the longest array
+    rounds: int
+
+
+FULL = Scale(
+    workloads.gpt(blocks=6, width=2048),
+    transformer.BILLION,
+    (4, 1025),
+    workloads.hidden_matrices(16, 2048),
+    2**26,
+    5,
+)
+SMALL = Scale(
+    workloads.many(2),
+    transformer.Size(64, 64, 64, 2, 8),
+    (1, 65),
+    workloads.hidden_matrices(1, 8),
+    2**13,
+    1,
+)
+TRAINED = (
+    BY_HAND,
+    "full",
+    "remainder",
+    "stochastic",
+    "stochastic, bfloat16 moments",
+    "stochastic, factored",
+)
+CUDNN = "autocast, cuDNN attention"
+
+
+class Program(NamedTuple):
+    step: Step  # `(params, state, inputs) -> (params, state)`
+    init: Callable[[Any], Any]
+    params: Any  # shapes and dtypes
+    inputs: Any  # those of gradients, or of tokens
+    queued: int = 2  # the steps between two waits for the device
+    deviation: float = 1.0  # of the gradients
+
+
+def _with_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    heads = (x.astype(jnp.bfloat16) for x in (query, key, value))
+    mixed = jax.nn.dot_product_attention(*heads, is_causal=True, implementation="cudnn")
+    return mixed.astype(query.dtype)
+
+
+def _optimizer_steps(scale: Scale) -> dict[str, Program]:
+    def program(contender: contenders.Contender) -> Program:
+        params = abstract(scale.tree, contender.dtype)
+        grads = abstract(scale.tree, contender.grad_dtype or contender.dtype)
+        # Large enough to be clipped, and small enough for float16.
+        return Program(contender.step, contender.init, params, grads, 10, SCALE / 100)
+
+    return {name: program(contender) for name, contender in STEPS.items()}
+
+
+def _on_the_model(scale: Scale, step: Step, init: Callable) -> Program:
+    params = abstract(transformer.shapes(scale.model), jnp.bfloat16)
+    return Program(step, init, params, jax.ShapeDtypeStruct(scale.batch, jnp.int32))
+
+
+def _train_steps(scale: Scale) -> dict[str, Program]:
+    loss = transformer.loss_function(scale.model)
+    return {
+        name: _on_the_model(scale, STEPS[name].train_step(loss), STEPS[name].init)
+        for name in TRAINED
+    }
+
+
+def _gradients(scale: Scale) -> dict[str, Program]:
+    def program(loss: Callable) -> Program:
+        def step(params: Any, _: Any, tokens: jax.Array) -> tuple[Any, Any]:
+            return params, jax.grad(loss)(params, tokens)
+
+        return _on_the_model(scale, step, optax.tree.zeros_like)
+
+    loss = transformer.loss_function(scale.model)
+    losses = {
+        "annotated by hand": loss,
+        "autocast": omp.autocast(loss),
+        "autocast, float8": omp.autocast(loss, products="float8"),
+        CUDNN: omp.autocast(transformer.loss_function(scale.model, attention=_with_cudnn)),
+        'autocast, lower=".*"': omp.autocast(loss, lower=".*"),
+    }
+    return {name: program(fn) for name, fn in losses.items()}
+
+
+def _muon_steps(scale: Scale, platform: str) -> dict[str, Program]:
+    matrices = abstract(scale.matrices, jnp.float32)
+    return {
+        name: Program(muon.step, muon.init, matrices, matrices)
+        for name, muon in contenders.muons(platform).items()
+    }
+
+
+def programs(scale: Scale, platform: str) -> dict[str, dict[str, Program]]:
+    """By part and name. The first of each part is its baseline."""
+    return {
+        "steps": _optimizer_steps(scale),
+        "train": _train_steps(scale),
+        "gradients": _gradients(scale),
+        "muon": _muon_steps(scale, platform),
+    }

@@ -1,0 +1,80 @@
+"""`recompute` and `reduce_dtype`, which change how a derivative is computed and not its value."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import optax_mp as omp
+from tests.helpers import assert_same_bits, bf16, distance, f16, random_tree, rounding_jit
+
+X, STACK = random_tree({"x": (32, 16), "stack": (3, 16, 16)}).values()
+
+
+@jax.custom_vjp
+def own_matmul(x, w):
+    return x @ w
+
+
+own_matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (g @ r[1].T, r[0].T @ g))
+MATMULS = {
+    "plain": jnp.dot,
+    "before a choice": lambda x, w: jax.nn.softmax(x @ w),
+    "convolution": lambda x, w: lax.conv(x.T[None], w[..., None], (1,), "SAME")[0].T,
+    "ragged": lambda x, w: lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([20, 12])),
+    "custom_vjp": own_matmul,
+}
+
+
+def scanned(matmul, around=lambda body: body):
+    def layer(x, w):
+        return jnp.sin(jnp.tanh(jnp.exp(matmul(x, w) / 8) * x) * x), None
+
+    return lambda stack, x: lax.scan(around(layer), x, stack)[0].sum()
+
+
+def saved_bytes(fn):
+    return sum(
+        x.size * x.dtype.itemsize
+        for x in jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(fn, STACK, X)[1]))
+    )
+
+
+@pytest.mark.parametrize("matmul", MATMULS.values(), ids=MATMULS)
+def test_it_saves_less_runs_no_matmul_twice_and_changes_no_value(matmul):
+    both = [omp.autocast(scanned(matmul), recompute=flag) for flag in (True, False)]
+    assert saved_bytes(both[0]) < 0.5 * saved_bytes(both[1])
+    gradients = [jax.value_and_grad(fn, (0, 1)) for fn in both]
+    counts = [len(omp.precision_report(fn, STACK, X).products) for fn in gradients]
+    assert counts[0] == counts[1]
+    with jax.disable_jit():
+        assert_same_bits(*(fn(STACK, X) for fn in gradients))
+
+
+def printing(body):
+    def layer(x, w):
+        jax.debug.callback(lambda: None)
+        return body(x, w)
+
+    return layer
+
+
+@pytest.mark.parametrize("around", [jax.checkpoint, printing])
+def test_a_body_with_a_checkpoint_or_an_effect_stays_as_it_is(around):
+    loss = scanned(jnp.dot, around)
+    assert saved_bytes(omp.autocast(loss)) == saved_bytes(omp.autocast(loss, recompute=False))
+
+
+@pytest.mark.parametrize("matmul", MATMULS.values(), ids=MATMULS)
+def test_reduce_dtype_gives_every_matmul_16_bit_inputs_and_a_float32_result(matmul):
+    loss = scanned(matmul)
+    gradient = jax.grad(omp.autocast(loss, reduce_dtype=jnp.float32), (0, 1))
+    found = {x.dtypes for x in omp.precision_report(gradient, STACK, X).products}
+    assert found == {("bfloat16", "bfloat16", "float32")}
+    expected = rounding_jit(jax.grad(omp.autocast(loss), (0, 1)))(STACK, X)
+    assert distance(rounding_jit(gradient)(STACK, X), expected) < 0.005
+
+
+def test_a_reduce_dtype_that_is_neither_is_refused():
+    with pytest.raises(ValueError, match="None, float32 or bfloat16, but got float16"):
+        omp.autocast(jnp.dot, bf16, reduce_dtype=f16)

@@ -1,0 +1,63 @@
+import json
+import sys
+import types
+
+import pytest
+
+from benchmarks import exactness, harness
+from benchmarks.device import __main__ as device
+from benchmarks.device import programs, runner
+from benchmarks.device.runner import Row
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_every_kind_of_row_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(harness, "HAS_TORCH", False)
+    # `make accelerators` runs every mode, as the H100's compiler made it.
+    modes = {name: exactness.MODES[name] for name in ("stochastic", "stochastic, factored")}
+    monkeypatch.setattr(exactness, "MODES", modes)
+    arguments = ["--small", "--rows", "remainder", "--output", str(tmp_path / "results")]
+    monkeypatch.setattr(sys, "argv", ["device", *arguments])
+    device.main()
+    results = lines(tmp_path / "results")
+    assert [x["name"] for x in results[:3]] == ["optax by hand", "annotated by hand", "autocast"]
+    assert {x["part"] for x in results} == set(device.PARTS)
+    assert all(x["checked"] if x["part"] == "exactness" else x["speed"] > 0 for x in results)
+    assert "| train | remainder |" in capsys.readouterr().out
+
+
+def test_every_real_row_has_an_estimate_and_the_first_ones_exist():
+    parts = programs.programs(programs.FULL, "gpu")
+    timed = {(part, name) for part in parts for name in parts[part]}
+    estimated = {tuple(key.split(": ")) for key in json.loads(device.ESTIMATES.read_text())}
+    assert timed - estimated == {("gradients", programs.CUDNN)}
+    assert set(device.FIRST) <= timed | {row[:2] for row in device._exactness_rows(programs.FULL)}
+
+
+@pytest.mark.parametrize("error", [MemoryError("out of memory\nand more"), SystemExit("wrong")])
+def test_a_failing_row_loses_nothing(error, tmp_path):
+    def fail():
+        assert [x["name"] for x in lines(tmp_path / "results")] == ["before"]
+        raise error
+
+    rows = [
+        Row("steps", "before", lambda: {"ms": 6.0}, "before"),
+        Row("steps", "failing", fail, "before"),
+        Row("steps", "after", lambda: {"ms": 2.0}, "before", estimate=1.5),
+        Row("steps", "with no baseline", lambda: {"ms": 1.0}, "failing"),
+    ]
+    runner.run(rows, 60, tmp_path / "results")
+    _, failing, after, last = lines(tmp_path / "results")
+    assert failing["failed"] in (["MemoryError: out of memory"], ["SystemExit: wrong"])
+    assert (after["speed"], after["estimate"], last["ms"]) == (3, 1.5, 1)
+
+
+def test_no_row_starts_that_may_pass_the_budget(monkeypatch, tmp_path, capsys):
+    done = []
+    monkeypatch.setattr(runner, "time", types.SimpleNamespace(monotonic=lambda: 40 * len(done)))
+    rows = [Row("steps", name, lambda: done.append(1) or {"ms": 1.0}) for name in "abcd"]
+    assert len(runner.run(rows, 100, tmp_path / "results")) == 2
+    assert "No time was left for: steps: c; steps: d" in capsys.readouterr().out
