@@ -224,7 +224,13 @@ def test_state_is_plain_and_one_trace_serves(row):
 def test_hyperparameters_can_be_injected(row):
     factory, arguments = ROWS[row]
     # optax takes anything with init and update for a schedule.
-    static = arguments.keys() & {"inner", "loss_scale", "accumulate", "accumulator_dtype"}
+    static = arguments.keys() & {
+        "inner",
+        "loss_scale",
+        "accumulate",
+        "accumulator_dtype",
+        "pack_below",
+    }
     injected = with_weights(optax.inject_hyperparams(factory, static)(**arguments), arguments)
     params = random_tree(SHAPES)
     gradients = stream(params, 2)

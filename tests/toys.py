@@ -9,9 +9,9 @@ import numpy as np
 import optax
 
 from optax_mp._core import checks
-from optax_mp._core.holdings import Held, Role
+from optax_mp._core.holdings import Role, each_leaf
 from optax_mp._core.sharding import mean_like, zeros_beside
-from optax_mp._core.trees import by_path
+from optax_mp._core.trees import by_path, mirror, replace
 from optax_mp._core.updates import as_updates, wide_leaves
 from optax_mp._formats import moments
 from optax_mp._formats.factored import Factored
@@ -53,34 +53,32 @@ FACTORED = moments.register(Factored("factored_when_small", least_size=8, least_
 
 
 class HeavyBallState(NamedTuple):
-    """No path in it is a parameter's, so only `holdings` can tell which array is whose."""
+    """Both trees look alike. Only `holdings` tells that one is an average of the weights."""
 
-    velocities: dict[str, Any]  # by the path, written backwards
+    velocities: Any
+    recent_weights: Any
 
     def holdings(self):
-        return [Held(Role.MOMENT, key[::-1][1:], x) for key, x in self.velocities.items()]
-
-
-def key_of(path):
-    return f"{path[::-1]}~"
-
-
-def heavy_ball(decay=0.5):
-    def init(params):
-        return HeavyBallState(
-            {key_of(p): jnp.zeros_like(x) for p, x in wide_leaves(params).items()}
+        return each_leaf(Role.MOMENT, self.velocities) + each_leaf(
+            Role.AVERAGE, self.recent_weights
         )
 
-    def update(grads, state, params=None, **extra):
-        old, new = {x.owner: x.arrays for x in state.holdings()}, wide_leaves(grads)
-        checks.same_leaves("the gradients", new, "the state", old, checks.OTHER_TREE)
-        new = {path: jnp.asarray(decay, x.dtype) * old[path] + x for path, x in new.items()}
-        state = HeavyBallState({key_of(path): x for path, x in new.items()})
-        return as_updates(grads, {path: -x for path, x in new.items()}, params), state
+
+def heavy_ball():
+    def init(params):
+        weights = mirror(params, wide_leaves(params))
+        return HeavyBallState(optax.tree.zeros_like(weights), jax.tree.map(jnp.copy, weights))
+
+    def update(grads, state, params, **extra):
+        leaves, old = wide_leaves(grads), by_path(state.velocities)
+        checks.same_leaves("the gradients", leaves, "the state", old, checks.OTHER_TREE)
+        steps = {path: old[path] / 2 - grad for path, grad in leaves.items()}
+        weights = mirror(params, wide_leaves(params))
+        recent = optax.incremental_update(weights, state.recent_weights, 0.5)
+        return as_updates(params, steps), HeavyBallState(replace(state.velocities, steps), recent)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def velocity(state, path):
-    (found,) = (x for key, x in by_path(state).items() if key.endswith(key_of(path)))
-    return found
+    return optax.tree.get(state, "velocities")[path]

@@ -8,7 +8,7 @@ from jax import lax
 import optax_mp as omp
 from tests.helpers import assert_same_bits, bf16, distance, f16, random_tree, rounding_jit
 
-X, STACK = random_tree({"x": (32, 16), "stack": (3, 16, 16)}).values()
+STACK, X = random_tree({"x": (32, 16), "stack": (3, 16, 16)}).values()
 
 
 @jax.custom_vjp

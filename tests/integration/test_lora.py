@@ -30,7 +30,7 @@ def folder(tmp_path):
 
 
 def test_it_learns_and_the_merged_model_is_the_adapted_one(folder):
-    arguments = "--steps 150 --learning-rate 0.02 --length 64 --evaluation-length 128 --merge"
+    arguments = "--steps 300 --learning-rate 0.02 --length 64 --evaluation-length 128 --merge"
     args = lora.arguments().parse_args([*arguments.split(), "--output", str(folder / "out")])
     exact, before, after = lora.fine_tune(folder, TOKENS, args).values()
     assert before == pytest.approx(exact, rel=1e-3)

@@ -102,7 +102,7 @@ def test_no_element_steps_further_than_the_bound():
 def test_the_momentum_keeps_nothing_beyond_the_bound():
     gradients = np.ones((30, 256, 256))
     gradients[:, 0, :] = gradients[:, :, 0] = 1e-6
-    gradients[0, 0, 0] = 1e-3
+    gradients[:, 0, 0] = [1e-3] + [0] * 29
     assert directions(gradients)[-1, 0, 0] < 0.2
 
 

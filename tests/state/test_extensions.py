@@ -57,6 +57,8 @@ def test_the_toy_optimizer_carries_over_to_other_parameters():
     carried = omp.carry_over(state, params, HEAVY_BALL.init(new), new)
     assert_same_bits(toys.velocity(carried, "kernel"), toys.velocity(state, "kernel"))
     assert not toys.velocity(carried, "other").any()
+    averages = omp.ema_params(carried, new)
+    assert_same_bits(averages["kernel"], omp.inner_state(state).recent_weights["kernel"])
 
 
 def test_a_name_belongs_to_one_format():
