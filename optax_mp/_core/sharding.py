@@ -114,7 +114,7 @@ def mean_like(x: jax.Array, like: jax.Array) -> jax.Array:
     if jax.sharding.get_abstract_mesh().manual_axes:
         across = tuple(sorted(_varying_axes(x) - _varying_axes(like)))
         mean = jax.lax.pmean(mean, across) if across else mean
-    return placed_like(mean, like)
+    return placed_like(mean, like) if mean.shape == like.shape else mean
 
 
 def zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -19,7 +19,7 @@ from jax import lax
 
 from optax_mp._core.dtypes import widen
 from optax_mp._core.platforms import following, kept_apart
-from optax_mp._core.sharding import mean_like, placed_like, varying_like, zeros_beside
+from optax_mp._core.sharding import is_on_a_mesh, mean_like, placed_like, varying_like, zeros_beside
 from optax_mp._core.updates import select
 from optax_mp._formats.moment_format import AdamRule, Floats, Key, MomentFormat, Moments
 from optax_mp._numerics.noise import dither_like
@@ -30,6 +30,8 @@ from optax_mp._numerics.rounding import from_bits, to_bits
 # as with one large element in a small row and a small column, it could be hundreds.
 STEP_BOUND = 3.0
 _LARGEST_SQUARE = 1e30  # the factors stay finite, and so do their sums
+
+_ROWS_AT_ONCE = 128
 
 # A code is the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
 # as in the µ-law. That is as fine as float8_e4m3, and needs no hardware for it.
@@ -68,6 +70,19 @@ def _reciprocal(x: jax.Array) -> jax.Array:
 
 def _bounded_mean(squares: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.minimum(mean_like(squares, like), _LARGEST_SQUARE)
+
+
+def _column_means(squares: jax.Array, like: Factors) -> jax.Array:
+    """In two stages, where the rows allow it.
+
+    A GPU's compiler sums up to 2048 rows in one, and for that writes the squares to memory.
+    """
+    axis = int(np.argmax(np.subtract(like.rows.shape, like.columns.shape)))
+    leading, (rows, *columns) = squares.shape[:axis], squares.shape[axis:]
+    if rows % _ROWS_AT_ONCE == 0 and not is_on_a_mesh(squares):
+        blocks = squares.reshape(*leading, -1, _ROWS_AT_ONCE, *columns)
+        squares = lax.optimization_barrier(blocks.mean(axis + 1))
+    return _bounded_mean(squares, like.columns)
 
 
 def _roots(factors: Factors) -> tuple[jax.Array, jax.Array]:
@@ -144,9 +159,7 @@ class Factored(MomentFormat):
         old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
         rows = rule.mean_square(old.rows, _bounded_mean(jnp.square(grad), old.rows))
         per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
-        columns = rule.mean_square(
-            old.columns, _bounded_mean(jnp.square(grad * per_row), old.columns)
-        )
+        columns = rule.mean_square(old.columns, _column_means(jnp.square(grad * per_row), old))
         factors = select(run, Factors(rows, columns), old)
 
         roots = _roots(factors)

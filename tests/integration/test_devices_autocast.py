@@ -41,7 +41,7 @@ def test_the_rounding_report_takes_sharded_arguments(kind):
 )
 def test_unreduced_gradients_on_an_explicit_mesh(options):
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Explicit,))
-    x, w = random_tree({"x": (128, 64), "w": (64, 64)}).values()
+    w, x = random_tree({"w": (64, 64), "x": (128, 64)}).values()
 
     def loss(w, x):
         return jnp.sin(x @ w / 8).sum()

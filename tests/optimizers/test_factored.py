@@ -103,7 +103,10 @@ def test_the_momentum_keeps_nothing_beyond_the_bound():
     gradients = np.ones((30, 256, 256))
     gradients[:, 0, :] = gradients[:, :, 0] = 1e-6
     gradients[:, 0, 0] = [1e-3] + [0] * 29
-    assert directions(gradients)[-1, 0, 0] < 0.2
+    # The first step would be 16, and is bounded to 3. That momentum decays for 29 steps, while the
+    # row's root and the column's each fall by the root of 30. The 8 bits add some noise.
+    on_paper = 3 * 0.1 * 0.9**29 / (1 - 0.9**30) * 30
+    assert directions(gradients)[-1, 0, 0] == pytest.approx(on_paper, rel=0.4)
 
 
 def test_an_embeddings_seldom_seen_rows_step_as_under_adam():
