@@ -28,8 +28,8 @@ test-jax: $(VENV)/.has-test
 	$(ON_EIGHT) -k "not int8"
 	$(PYTEST) tests/precision/test_master.py tests/clipping/test_clipping.py
 	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/autocast \
-		tests/formats tests/numerics tests/state/test_strangers.py tests/precision/test_forms.py \
-		tests/precision/test_windows.py tests/integration/test_checkpoints.py \
+		tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
+		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
 		tests/integration/test_frameworks.py tests/reports/test_rounding.py
 
 lint: $(VENV)/.has-lint

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 
 
 def _operations(jaxpr: Any) -> int:
@@ -24,5 +24,5 @@ def _operations(jaxpr: Any) -> int:
 
 def operations(platform: str, function: Callable, *arguments: Any) -> int:
     """In the form for "gpu" or "tpu". Loops must have a fixed length."""
-    with forms_of(platform):
+    with simulated_platform(platform):
         return _operations(jax.make_jaxpr(function)(*arguments).jaxpr)

@@ -11,7 +11,7 @@ import optax
 import optax_mp as omp
 from benchmarks import harness, workloads
 from benchmarks import step as step_benchmark
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 
 SHAPES = {"kernel": (300, 257), "bias": (257,), "gain": (4000,)}
 
@@ -88,7 +88,7 @@ class Checks(NamedTuple):
             return harness.applying(tx)(params, state, optax.tree.cast(grads, jnp.float16))
 
         # The CPU's own form of the 8-bit step draws other noise.
-        with jax.default_device(jax.devices("cpu")[0]), forms_of(self.platform):
+        with jax.default_device(jax.devices("cpu")[0]), simulated_platform(self.platform):
             params = workloads.normal(SHAPES, 0.1, jnp.bfloat16, 0)
             params["bias"] = params["bias"].at[0].set(-0.0)
             good = [workloads.normal(SHAPES, 1.0, jnp.float32, seed) for seed in range(1, 5)]

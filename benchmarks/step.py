@@ -95,7 +95,7 @@ def compare(
 def compare_modes(rounds: int) -> None:
     params, grads = problem(workloads.gpt(), jnp.bfloat16)
     peers, mine = optax_runners(params, grads), []
-    for moments in ("float32", "bfloat16", "int8"):
+    for moments in ("float32", "bfloat16", "int8", "factored"):
         for master in ("full", "remainder", "stochastic"):
             tx = wrapped(master, moments)
             size = omp.memory_report(tx, params).bytes_per_parameter

@@ -18,9 +18,9 @@ from optax_mp._optimizers.adam import adamw, scale_by_adam
 from optax_mp._optimizers.average import EmaState, track_ema
 from optax_mp._optimizers.compression import CompressedState, compress_state
 from optax_mp._optimizers.lion import LionState, lion
-from optax_mp._optimizers.muon.links import MuonState, orthogonalize, scale_by_muon
 from optax_mp._optimizers.muon.optimizer import muon
 from optax_mp._optimizers.muon.routes import Routes, muon_routes
+from optax_mp._optimizers.muon.transformations import MuonState, orthogonalize, scale_by_muon
 from optax_mp._precision.accumulation import WeightedWindowState, WindowState
 from optax_mp._precision.loss_scales import (
     DynamicScaleState,
@@ -43,7 +43,7 @@ from optax_mp._state.statistics import keep_if_skipped, stats
 from optax_mp._state.weights import cast, ema_params, master_params, with_master_params
 from optax_mp._state.wiring import inner_state
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdamState",

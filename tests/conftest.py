@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 
 # Most of the suite's time is spent making machine code for tiny programs. These flags make it
 # plainly and several times as fast, from the same optimized HLO. It fuses multiplications and
@@ -32,7 +32,7 @@ def _release_compiled_programs():
 
 
 @pytest.fixture(params=["cpu", "gpu", "tpu"])
-def each_form(request):
+def each_platform(request):
     """Runs a test in the CPU's form of the step, and in the accelerators'."""
-    with forms_of(request.param):
+    with simulated_platform(request.param):
         yield request.param

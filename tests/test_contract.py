@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import optax_mp as omp
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 from optax_mp._formats import masters, moments
 from tests import toys
 from tests.helpers import (
@@ -107,7 +107,7 @@ def row(request):
     with (
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("standard"),
-        forms_of(platform),
+        simulated_platform(platform),
     ):
         yield name
 

@@ -57,9 +57,11 @@ def test_the_reference_has_every_name_with_its_arguments(name):
 
 
 @pytest.mark.parametrize("name", [x for x in omp.__all__ if inspect.isfunction(getattr(omp, x))])
-def test_each_docstring_has_every_argument_and_an_example(name):
+def test_each_docstring_has_every_argument_its_result_and_an_example(name):
     public = getattr(omp, name)
-    arguments, examples = inspect.getdoc(public).partition("Args:")[2].split("Examples:")
+    arguments, rest = inspect.getdoc(public).partition("Args:")[2].split("Returns:")
+    examples = rest.split("Examples:")[1]
+    assert "As in" not in arguments
     described = re.findall(r"^    \**(\w+): ", arguments, re.M)
     assert described == list(inspect.signature(public).parameters)
     assert f"omp.{name}(" in examples

@@ -9,10 +9,10 @@ import numpy as np
 import optax
 
 from optax_mp._core import checks
-from optax_mp._core.holdings import Role, each_leaf
 from optax_mp._core.sharding import mean_like, zeros_beside
+from optax_mp._core.state_arrays import Role, each_leaf
 from optax_mp._core.trees import by_path, mirror, replace
-from optax_mp._core.updates import as_updates, wide_leaves
+from optax_mp._core.updates import as_updates, upcast_leaves
 from optax_mp._formats import moments
 from optax_mp._formats.factored import Factored
 from optax_mp._formats.moment_format import MomentFormat, Moments
@@ -53,27 +53,26 @@ FACTORED = moments.register(Factored("factored_when_small", least_size=8, least_
 
 
 class HeavyBallState(NamedTuple):
-    """Both trees look alike. Only `holdings` tells that one is an average of the weights."""
+    """Both trees look alike. Only the declaration tells that one is an average of the weights."""
 
     velocities: Any
     recent_weights: Any
 
-    def holdings(self):
-        return each_leaf(Role.MOMENT, self.velocities) + each_leaf(
-            Role.AVERAGE, self.recent_weights
-        )
+    def declare_arrays(self):
+        moments = each_leaf(Role.MOMENT, self.velocities)
+        return moments + each_leaf(Role.AVERAGE, self.recent_weights)
 
 
 def heavy_ball():
     def init(params):
-        weights = mirror(params, wide_leaves(params))
+        weights = mirror(params, upcast_leaves(params))
         return HeavyBallState(optax.tree.zeros_like(weights), jax.tree.map(jnp.copy, weights))
 
     def update(grads, state, params, **extra):
-        leaves, old = wide_leaves(grads), by_path(state.velocities)
+        leaves, old = upcast_leaves(grads), by_path(state.velocities)
         checks.same_leaves("the gradients", leaves, "the state", old, checks.OTHER_TREE)
         steps = {path: old[path] / 2 - grad for path, grad in leaves.items()}
-        weights = mirror(params, wide_leaves(params))
+        weights = mirror(params, upcast_leaves(params))
         recent = optax.incremental_update(weights, state.recent_weights, 0.5)
         return as_updates(params, steps), HeavyBallState(replace(state.velocities, steps), recent)
 

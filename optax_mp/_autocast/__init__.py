@@ -1,1 +1,1 @@
-"""Running the products of a float32 function in 16 or 8 bits."""
+"""Running the matmuls of a float32 function in 16 or 8 bits."""

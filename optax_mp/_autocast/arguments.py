@@ -72,8 +72,8 @@ def _as_float32(x: Any) -> Any:
     return jax.eval_shape(_to_float32, x)
 
 
-def trace_pure(fn: Callable, args: Sequence[PyTree], widen: bool = False) -> Traced:
-    """With `widen`, the program takes float32 for the arrays that have 16 bits.
+def trace_pure(fn: Callable, args: Sequence[PyTree], upcast: bool = False) -> Traced:
+    """With `upcast`, the program takes float32 for the arrays that have 16 bits.
 
     What is no array stays as it is, like a static argument of `jit`.
     """
@@ -85,7 +85,7 @@ def trace_pure(fn: Callable, args: Sequence[PyTree], widen: bool = False) -> Tra
         with_outputs.append(joined)
         return outputs
 
-    program = jax.make_jaxpr(flat)(*(map(_as_float32, inputs) if widen else inputs))
+    program = jax.make_jaxpr(flat)(*(map(_as_float32, inputs) if upcast else inputs))
     return Traced(program, inputs, with_outputs[0])
 
 
@@ -116,7 +116,7 @@ def _origins(trees: Sequence[PyTree], names: Sequence[str]) -> list[Origin]:
 
 
 @contextlib.contextmanager
-def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> Iterator[Traced]:
+def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], upcast: bool) -> Iterator[Traced]:
     inside, build = wrappers.opened(fn)
     trees = [*inside, *args, *kwargs.values()]
     names = [*["fn"] * len(inside), *_parameter_names(fn, len(args)), *kwargs]
@@ -134,7 +134,7 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> 
     nodes, outline = jax.tree.flatten(trees, lambda x: modules.is_mutable(x) or modules.is_state(x))
     places = [index for index, node in enumerate(nodes) if modules.is_mutable(node)]
     if not places:
-        yield described(trace_pure(call, trees, widen), trees)
+        yield described(trace_pure(call, trees, upcast), trees)
         return
 
     def with_objects(nodes: list[Any], objects: list[Any]) -> list[PyTree]:
@@ -158,31 +158,31 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], widen: bool) -> 
 
         # Each object's state stands in its place, so its arrays get their paths in the argument.
         trees = with_objects(nodes, objects.states)
-        traced = trace_pure(pure, trees, widen)
+        traced = trace_pure(pure, trees, upcast)
         yield described(traced._replace(finish=finish, results=result_counts[0]), trees)
 
 
 def _traces_as_given(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> bool:
     try:
-        with _tracing(fn, args, kwargs, widen=False):
+        with _tracing(fn, args, kwargs, upcast=False):
             return True
     except Exception:
         return False
 
 
 @contextlib.contextmanager
-def tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], *, widen: bool) -> Iterator[Traced]:
+def tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], *, upcast: bool) -> Iterator[Traced]:
     """Traces `fn(*args, **kwargs)`. `fn` may be a module itself.
 
     NNX objects stay as they are, unless `finish` is called inside the block.
     """
     with contextlib.ExitStack() as stack:
         try:
-            traced = stack.enter_context(_tracing(fn, args, kwargs, widen))
+            traced = stack.enter_context(_tracing(fn, args, kwargs, upcast))
         except Exception as error:
             if type(error).__name__ == "TraceContextError":
                 error.add_note(_CLOSED_OVER_MODULE)
-            elif widen and "float16" in str(error) and _traces_as_given(fn, args, kwargs):
+            elif upcast and "float16" in str(error) and _traces_as_given(fn, args, kwargs):
                 error.add_note(_CLOSED_OVER_ARRAY)
             raise
         yield traced

@@ -1,4 +1,4 @@
-"""Matrix products in float8, with current scaling: each operand by its own greatest value."""
+"""Matmuls in float8, with current scaling: each operand by its own greatest value."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ def _free(x: Any, summed: tuple[int, ...]) -> list[int]:
 
 
 def suits(equation: Equation) -> bool:
-    """Large products of two matrices. Attention's own have batch axes, and stay in 16 bits."""
+    """Large matmuls of two matrices. Attention's own have batch axes, and stay in 16 bits."""
     if jaxprs.name(equation) != "dot_general":
         return False
     _, (batch_axes, _) = jaxprs.dimension_numbers(equation)
@@ -34,7 +34,7 @@ def suits(equation: Equation) -> bool:
 
 class _Scaled(NamedTuple):
     values: jax.Array
-    unit: jax.Array  # an inf or a NaN among the values ends up here, and so in the product
+    unit: jax.Array  # an inf or a NaN among the values ends up here, and so in the matmul
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -86,7 +86,7 @@ def _backward(in_float32: bool, operands: tuple, cotangent: jax.Array) -> tuple:
 _matmul.defvjp(_forward, _backward)
 
 
-def product(equation: Equation, left: jax.Array, right: jax.Array, in_float32: bool) -> jax.Array:
+def run(equation: Equation, left: jax.Array, right: jax.Array, in_float32: bool) -> jax.Array:
     """`in_float32` tells whether the sums come out in float32, and are rounded afterwards."""
     in_float32 |= left.dtype == jnp.float32
     (left_summed, right_summed), _ = jaxprs.dimension_numbers(equation)

@@ -68,7 +68,7 @@ class Site(NamedTuple):
 
 
 class Names(NamedTuple):
-    """What `keep` and `lower` search. A name that a product lacks is empty."""
+    """What `keep` and `lower` search. A name that a matmul lacks is empty."""
 
     weight: str
     scope: str
@@ -77,8 +77,8 @@ class Names(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Product:
-    """A matrix product or a convolution, at one of the places where its program is called."""
+class Matmul:
+    """A matmul or a convolution, at one of the places where its program is called."""
 
     result: Value
     site: Site
@@ -110,9 +110,9 @@ class Call:
 
     Attributes:
         values: Each variable's value. One that is passed in or out is shared with the caller.
-        own_products: By the position of their equations.
+        own_matmuls: By the position of their equations.
         inner: The calls that each equation makes, by its position.
-        products: All of them, those of inner calls too.
+        matmuls: All of them, those of inner calls too.
         compared: All the values by which a choice is made, those of inner calls too.
     """
 
@@ -121,9 +121,9 @@ class Call:
         self.program, self.inputs, self.site = program, inputs, site
         self.values: dict[Atom, Value] = {var: Value(CONSTANT) for var in jaxpr.constvars}
         self.values.update(zip(jaxpr.invars, inputs))
-        self.own_products: dict[int, Product] = {}
+        self.own_matmuls: dict[int, Matmul] = {}
         self.inner: dict[int, list[Call]] = {}
-        self.products: list[Product] = []
+        self.matmuls: list[Matmul] = []
         self.compared: list[Value] = []
         for position, equation in enumerate(jaxpr.eqns):
             self.values.update(zip(equation.outvars, self._add(position, equation)))
@@ -144,9 +144,9 @@ class Call:
         results = [Value(origin, equation, operands) for _ in equation.outvars]
         if name in jaxprs.CHOICES:
             self.compared += self._read(jaxprs.compared(equation))
-        if name in jaxprs.PRODUCTS:
-            self.own_products[position] = Product(results[0], self.site.of(equation))
-            self.products.append(self.own_products[position])
+        if name in jaxprs.MATMULS:
+            self.own_matmuls[position] = Matmul(results[0], self.site.of(equation))
+            self.matmuls.append(self.own_matmuls[position])
         return results
 
     def _add_calls(
@@ -156,7 +156,7 @@ class Call:
         wire = _WIRINGS.get(jaxprs.call_kind(equation), _wire_call)
         self.inner[position], results = wire(equation, programs, operands, site)
         for call in self.inner[position]:
-            self.products += call.products
+            self.matmuls += call.matmuls
             self.compared += call.compared
         return results
 

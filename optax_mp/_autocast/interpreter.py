@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import derivatives, graph, plan, products, rules
+from optax_mp._autocast import derivatives, graph, matmuls, plan, rules
 from optax_mp._autocast.arguments import Traced, tracing
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.rules import Policy
@@ -30,7 +30,7 @@ class Interpreter:
     policy: Policy
 
     def __call__(self, fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        with tracing(fn, args, kwargs, widen=True) as traced:
+        with tracing(fn, args, kwargs, upcast=True) as traced:
             return traced.finish(self.results(traced))
 
     def results(self, traced: Traced) -> list[Any]:
@@ -70,8 +70,8 @@ class Interpreter:
         return _read(values, results, may_be_compact or [False] * len(results))
 
     def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
-        """`rounding_report` overrides this, to watch the products and to switch them."""
-        return products.lowered(equation, operands, decision.rule, self.policy.arithmetic)
+        """`rounding_report` overrides this, to watch the matmuls and to switch them."""
+        return matmuls.lowered(equation, operands, decision.rule, self.policy.arithmetic)
 
     def rewritten(
         self, program: Program, planned: Plan, dtypes: tuple, results: tuple, recomputes: bool
@@ -90,15 +90,15 @@ class Interpreter:
         return known[key]
 
 
-def _read(values: Values, atoms: Sequence[Atom], forms: Sequence[Any]) -> list[Any]:
-    """A form is True for the dtype that the value has, False for its traced one, or a dtype."""
+def _read(values: Values, atoms: Sequence[Atom], wanted_dtypes: Sequence[Any]) -> list[Any]:
+    """Each wanted dtype is True for the value's own, False for its traced one, or a dtype."""
 
-    def read(atom: Atom, form: Any) -> Any:
-        if isinstance(form, bool):
-            return values.compact(atom) if form else values.as_traced(atom)
-        return lax.convert_element_type(values.compact(atom), form)
+    def read(atom: Atom, wanted: Any) -> Any:
+        if isinstance(wanted, bool):
+            return values.compact(atom) if wanted else values.as_traced(atom)
+        return lax.convert_element_type(values.compact(atom), wanted)
 
-    return list(map(read, atoms, forms))
+    return list(map(read, atoms, wanted_dtypes))
 
 
 class _Step(NamedTuple):
@@ -116,16 +116,16 @@ class _Step(NamedTuple):
     def compact(self) -> list[Any]:
         return list(map(self.values.compact, self.equation.invars))
 
-    def loop_forms(self, results: Sequence[Atom]) -> tuple:
+    def loop_dtypes(self, results: Sequence[Atom]) -> tuple:
         """What goes round a loop, or comes out of each branch, must have one dtype."""
         return tuple(self.held.get(x, False) for x in results)
 
     def enter(
-        self, operand_forms: Sequence[Any], *inside: tuple[Sequence[int], tuple]
+        self, operand_dtypes: Sequence[Any], *inside: tuple[Sequence[int], tuple]
     ) -> list[Any]:
-        """For each program, `inside` has its operands' positions and its results' forms."""
+        """For each program, `inside` has its operands' positions and its results' dtypes."""
         atoms = self.equation.invars
-        operands = _read(self.values, atoms, operand_forms)
+        operands = _read(self.values, atoms, operand_dtypes)
         dtypes = list(map(dtype_if_16_bits, operands, atoms))
         programs = [
             self.interpreter.rewritten(
@@ -149,8 +149,8 @@ def _move(step: _Step) -> list[Any]:
 def _replace_elements(step: _Step) -> list[Any]:
     """For `preserve_dtypes`. The new elements are rounded, and the others never leave 16 bits."""
     dtype, atoms = step.held[step.equation.outvars[0]], step.equation.invars
-    forms = [dtype if jaxprs.dtype_of(x) == jnp.float32 else True for x in atoms]
-    operands = _read(step.values, atoms, forms)
+    wanted_dtypes = [dtype if jaxprs.dtype_of(x) == jnp.float32 else True for x in atoms]
+    operands = _read(step.values, atoms, wanted_dtypes)
     if jaxprs.name(step.equation) == "convert_element_type":
         return operands
     return jaxprs.bind(step.equation, operands)
@@ -168,7 +168,7 @@ def _look_up(step: _Step) -> list[Any]:
     return [straight_through(exact, rows.astype(exact.dtype))]
 
 
-def _product(step: _Step) -> list[Any]:
+def _matmul(step: _Step) -> list[Any]:
     equation, (rule, is_marked, _) = step.equation, step.planned
     if is_marked and rule in rules.UNCHANGED:
         return _as_traced(step)
@@ -176,7 +176,7 @@ def _product(step: _Step) -> list[Any]:
         if rule in rules.UNCHANGED:
             return _as_traced(step)
         if rule in rules.IN_FLOAT32:
-            result = products.in_float32(equation, step.as_traced())
+            result = matmuls.in_float32(equation, step.as_traced())
         else:
             result = step.interpreter.lowered(equation, step.compact(), step.planned)
     asked_for = jaxprs.dtype_of(equation.outvars[0])
@@ -191,16 +191,16 @@ def _call(step: _Step) -> list[Any]:
 def _scan(step: _Step) -> list[Any]:
     operands, results = len(step.equation.invars), len(step.equation.outvars)
     constants, carries = jaxprs.scan_parts(step.equation)
-    carried = step.loop_forms(step.equation.outvars[:carries])
+    carried = step.loop_dtypes(step.equation.outvars[:carries])
     # A constant enters in float32, as its gradient is a sum over the steps.
-    forms = [False] * constants + list(carried) + [True] * (operands - constants - carries)
-    return step.enter(forms, (range(operands), carried + (True,) * (results - carries)))
+    wanted_dtypes = [False] * constants + list(carried) + [True] * (operands - constants - carries)
+    return step.enter(wanted_dtypes, (range(operands), carried + (True,) * (results - carries)))
 
 
 def _while(step: _Step) -> list[Any]:
     of_test, of_body = jaxprs.while_parts(step.equation)
     positions = list(range(len(step.equation.invars)))
-    carried = step.loop_forms(step.equation.outvars)
+    carried = step.loop_dtypes(step.equation.outvars)
     test = positions[:of_test] + positions[of_test + of_body :], (False,)
     body = positions[of_test:], carried
     return step.enter([True] * (of_test + of_body) + list(carried), test, body)
@@ -208,16 +208,16 @@ def _while(step: _Step) -> list[Any]:
 
 def _cond(step: _Step) -> list[Any]:
     operands = len(step.equation.invars)
-    branch = range(1, operands), step.loop_forms(step.equation.outvars)
+    branch = range(1, operands), step.loop_dtypes(step.equation.outvars)
     return step.enter([True] * operands, *[branch] * len(step.planned.plans))
 
 
 def _shard_map(step: _Step) -> list[Any]:
     (program,), (planned,) = jaxprs.inner_programs(step.equation), step.planned.plans
-    forms = step.loop_forms(step.equation.outvars)
+    wanted_dtypes = step.loop_dtypes(step.equation.outvars)
 
     def body(*inputs: Any) -> list[Any]:
-        return step.interpreter.run(program, planned, inputs, forms)
+        return step.interpreter.run(program, planned, inputs, wanted_dtypes)
 
     return jaxprs.shard_mapped(step.equation, body)(*step.compact())
 
@@ -232,12 +232,12 @@ def _custom(with_rule: Callable, step: _Step) -> list[Any]:
         run=run,
     )
     results = with_rule(call, list(map(jnp.asarray, step.as_traced())))
-    forms = step.loop_forms(step.equation.outvars)
-    return [x if form is False else x.astype(form) for x, form in zip(results, forms)]
+    wanted_dtypes = step.loop_dtypes(step.equation.outvars)
+    return [x if wanted is False else x.astype(wanted) for x, wanted in zip(results, wanted_dtypes)]
 
 
 _HANDLERS: dict[str | None, Callable[[_Step], list[Any]]] = {
-    "product": _product,
+    "matmul": _matmul,
     "move": _move,
     "gather": _look_up,
     "replace": _replace_elements,
@@ -256,7 +256,7 @@ _KINDS = dict.fromkeys(jaxprs.MOVES, "move") | {"gather": "gather"}
 
 def _kind(step: _Step) -> str | None:
     if isinstance(step.planned, Decision):
-        return "product"
+        return "matmul"
     if isinstance(step.planned, Inner):
         return jaxprs.call_kind(step.equation)
     if step.held and any(x in step.held for x in step.equation.outvars[:1]):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast.graph import Product
+from optax_mp._autocast.graph import Matmul
 from optax_mp._core import checks
 from optax_mp._core.warn import warn
 
@@ -37,14 +37,14 @@ class Patterns(NamedTuple):
             return True
         return any(expression.search(name) for expression in self.expressions)
 
-    def match(self, product: Product) -> bool:
-        return not self.is_empty and any(self.match_name(x) for x in product.names() if x)
+    def match(self, matmul: Matmul) -> bool:
+        return not self.is_empty and any(self.match_name(x) for x in matmul.names() if x)
 
-    def warn_if_unmatched(self, products: Sequence[Product]) -> None:
+    def warn_if_unmatched(self, matmuls: Sequence[Matmul]) -> None:
         """No refusal: the pattern may be meant for another call of the same function."""
         if not self.expressions:
             return
-        names = sorted({name for product in products for name in product.names() if name})
+        names = sorted({name for matmul in matmuls for name in matmul.names() if name})
         for expression in self.expressions:
             if not any(map(expression.search, names)):
                 warn(

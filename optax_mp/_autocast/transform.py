@@ -44,8 +44,9 @@ def autocast(
         keep: The matmuls and convolutions that stay in float32: a regular expression, several, or
             a function of a name. Each is searched in the path of the weight, in the named scopes,
             and in the source line, such as "model.py:12". `precision_report` shows those names.
-        lower: Patterns like `keep`'s, for those that run wholly in `dtype`, whatever their shape
-            and use. `keep`, `keep_float32` and `precision="highest"` win over it.
+        lower: The matmuls and convolutions that run wholly in `dtype`, whatever their shape and
+            use: a regular expression, several, or a function of a name. `keep`, `keep_float32` and
+            `precision="highest"` win over it.
         preserve_dtypes: Whether a result that is a 16-bit argument, or that argument with some
             elements replaced, keeps its dtype: a key-value cache, or frozen weights.
         recompute: Whether the derivative of a `scan` saves only the matmuls' results, and computes
@@ -58,6 +59,12 @@ def autocast(
     Returns:
         A function with the arguments of `fn`. Those in 16 bits stand for float32 values, and its
         results have the dtypes of the float32 run.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
+
+        Micikevicius et al., FP8 Formats for Deep Learning, 2022:
+        <https://arxiv.org/abs/2209.05433>
 
     Examples:
         >>> x, kernel = jnp.full((16, 16), 1.001), jnp.eye(16)

@@ -1,7 +1,7 @@
 """The values of a program while it runs again.
 
 A value may be *stored* in 16 bits where the program was traced with float32: a 16-bit argument, a
-product's result, or a view of one. Whatever computes with it reads it *as traced*, in float32.
+matmul's result, or a view of one. Whatever computes with it reads it *as traced*, in float32.
 """
 
 import collections

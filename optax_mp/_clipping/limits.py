@@ -13,7 +13,7 @@ from jax import lax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.dtypes import multiply, widen
+from optax_mp._core.dtypes import multiply, upcast
 from optax_mp._core.sharding import varying_like
 from optax_mp._core.trees import Leaves, PyTree
 from optax_mp._core.updates import as_updates, trainable
@@ -75,7 +75,7 @@ def _factors(norm: Norm, limit: Number) -> tuple[jax.Array, jax.Array, jax.Array
 
 @jax.jit
 def _shrink(grad: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    return multiply(multiply(widen(grad), first), second)
+    return multiply(multiply(upcast(grad), first), second)
 
 
 def limit_globally(grads: Leaves, norm: Norm, limit: Number) -> tuple[Leaves, jax.Array]:
@@ -96,10 +96,17 @@ def _any(flags: list[jax.Array]) -> jax.Array:
 def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformationExtraArgs:
     """Scales the gradient down so that its L2 norm over all leaves is at most `max_norm`.
 
-    After Pascanu et al. (2013). A gradient with an inf or a NaN passes unchanged.
+    The norm is taken without overflow or underflow. A gradient with an inf or a NaN passes
+    unchanged.
 
     Args:
         max_norm: The limit. Inside `mixed_precision` it applies to unscaled gradients.
+
+    Returns:
+        An optax gradient transformation, whose state is a `ClipState`. Its updates are in float32.
+
+    References:
+        Pascanu et al., On the difficulty of training RNNs, 2013: <https://arxiv.org/abs/1211.5063>
 
     Examples:
         >>> tx, grads = omp.clip_by_global_norm(1.0), jnp.array([300, 400], jnp.float16)
@@ -116,6 +123,12 @@ def clip_by_leaf_norm(max_norm: Number) -> optax.GradientTransformationExtraArgs
     Args:
         max_norm: The limit for each leaf.
 
+    Returns:
+        An optax gradient transformation, whose state is a `ClipState`. Its updates are in float32.
+
+    References:
+        Pascanu et al., On the difficulty of training RNNs, 2013: <https://arxiv.org/abs/1211.5063>
+
     Examples:
         >>> tx, grads = omp.clip_by_leaf_norm(1.0), [jnp.array([4.0]), jnp.array([0.5])]
         >>> print(*tx.update(grads, tx.init(grads))[0])
@@ -130,6 +143,9 @@ def clip_by_value(max_value: Number) -> optax.GradientTransformationExtraArgs:
 
     Args:
         max_value: The limit for each element.
+
+    Returns:
+        An optax gradient transformation, whose state is a `ClipState`. Its updates are in float32.
 
     Examples:
         >>> tx, grads = omp.clip_by_value(1.0), jnp.array([-3.0, 0.5, jnp.inf])
@@ -147,7 +163,7 @@ def clip_by_value(max_value: Number) -> optax.GradientTransformationExtraArgs:
         return jnp.where(over, jnp.where(x < 0, -bound, bound), x), over
 
     def rule(grads: Leaves, params: PyTree, norm: Norm) -> tuple[Leaves, jax.Array]:
-        results = {path: clip(widen(x)) for path, x in grads.items()}
+        results = {path: clip(upcast(x)) for path, x in grads.items()}
         return {p: x for p, (x, _) in results.items()}, _any([over for _, over in results.values()])
 
     return clipper(rule)
@@ -156,12 +172,20 @@ def clip_by_value(max_value: Number) -> optax.GradientTransformationExtraArgs:
 def clip_adaptive(
     factor: Number, eps: Number = 1e-3, *, unitwise: bool = False
 ) -> optax.GradientTransformationExtraArgs:
-    """Limits each leaf's gradient norm to `factor * max(‖weights‖, eps)` (Brock et al., 2021).
+    """Adaptive gradient clipping: limits each leaf's norm to `factor * max(‖weights‖, eps)`.
 
     Args:
         factor: The largest ratio of the gradient's norm to the weights' norm.
         eps: The least norm that weights count as having, so that zero weights can train.
         unitwise: Limit each output unit, an index of the last axis, on its own.
+
+    Returns:
+        An optax gradient transformation, whose state is a `ClipState`. Its updates are in float32.
+        It needs the parameters.
+
+    References:
+        Brock et al., High-Performance Image Recognition Without Normalization, 2021:
+        <https://arxiv.org/abs/2102.06171>
 
     Examples:
         >>> tx, weights = omp.clip_adaptive(0.5), jnp.array([0.0, 2.0])

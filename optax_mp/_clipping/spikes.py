@@ -42,7 +42,7 @@ def _observe(state: SpikeState, norm: jax.Array, warm: jax.Array, decay: Number)
 def clip_spikes(
     threshold: Number = 2.5, *, decay: Number = 0.97, warmup: int = 25
 ) -> optax.GradientTransformationExtraArgs:
-    """Clips a global norm that stands out from the recent ones (ZClip, Kumar et al., 2025).
+    """Clips a global norm that is far above the recent ones, as ZClip does.
 
     With the moving mean μ and deviation σ of the norm, and `z = (norm - μ) / σ`, a step with
     `z > threshold` is clipped to the norm `μ + threshold² σ / z`. σ counts as at least 5% of μ.
@@ -53,6 +53,12 @@ def clip_spikes(
         decay: The decay of the moving statistics.
         warmup: The steps that pass unclipped to start the statistics. As many spikes in a row
             are taken for a lasting rise, and start them again.
+
+    Returns:
+        An optax gradient transformation, whose state is a `SpikeState`. Its updates are in float32.
+
+    References:
+        Kumar et al., ZClip, 2025: <https://arxiv.org/abs/2504.02507>
 
     Examples:
         >>> tx = omp.clip_spikes(warmup=2)

@@ -1,8 +1,8 @@
-"""What `mixed_precision` tells this package's own links while its inner optimizer runs.
+"""What `mixed_precision` tells this package's transformations while its inner optimizer runs.
 
 Extra arguments can't carry it, as some of optax's optimizers refuse those that they don't know.
 Both messages only save work, and each holds only for the very arrays that it was sent about. So a
-link that gets other arrays, behind another link or inside another trace, hears nothing.
+transformation that gets other arrays, behind another one or inside another trace, hears nothing.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ class Message:
     state: list[jax.Array]
     run: jax.Array | None  # whether the step from `state` counts; None if it always does
     # Pairs of a new array and the old one that it equals unless `run`.
-    settled: list[tuple[jax.Array, jax.Array]] = dataclasses.field(default_factory=list)
+    already_selected: list[tuple[jax.Array, jax.Array]] = dataclasses.field(default_factory=list)
 
 
 _current: contextvars.ContextVar[Message | None] = contextvars.ContextVar("message", default=None)
@@ -49,8 +49,8 @@ def measured_norm(gradients: list[jax.Array]) -> Any:
 def will_run(state_leaf: jax.Array) -> jax.Array | None:
     """Whether the wrapper will keep this step from the state with this leaf. None if unknown.
 
-    A TPU writes several outputs in one pass only if each follows from the one before. A link that
-    knows this flag selects its new state itself, steps on from that, and calls `settle`.
+    A TPU writes several outputs in one pass only if each follows from the one before. Whoever
+    knows this flag selects its new state itself, steps on from that, and calls `mark_selected`.
     """
     message = _current.get()
     if message is None or not any(state_leaf is leaf for leaf in message.state):
@@ -58,12 +58,14 @@ def will_run(state_leaf: jax.Array) -> jax.Array | None:
     return message.run
 
 
-def settle(new_state: PyTree, old_state: PyTree) -> None:
+def mark_selected(new_state: PyTree, old_state: PyTree) -> None:
     """Tells the wrapper that `will_run`'s flag has chosen between these arrays already.
 
-    The wrapper believes it only where the old array is its own. A link in between may have
-    edited the state, and a skip must undo that too.
+    The wrapper believes it only where the old array is its own. A transformation in between may
+    have edited the state, and a skip must undo that too.
     """
     message = _current.get()
     if message is not None:
-        message.settled += zip(jax.tree.leaves(new_state), jax.tree.leaves(old_state), strict=True)
+        message.already_selected += zip(
+            jax.tree.leaves(new_state), jax.tree.leaves(old_state), strict=True
+        )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core.dtypes import is_inexact, is_narrow, is_traced, widen
+from optax_mp._core.dtypes import is_inexact, is_low_precision, is_traced, upcast
 from optax_mp._core.trees import PyTree
 
 Number = jax.typing.ArrayLike
@@ -30,7 +30,7 @@ def number(name: str, value: Any, accept: Callable[[float], bool], wanted: str) 
         raise ValueError(f"{name} must be {wanted}, but got {value}.")
     if not isinstance(value, jax.Array):
         return float(value)
-    return widen(value) if is_inexact(value) else value.astype(jnp.float32)
+    return upcast(value) if is_inexact(value) else value.astype(jnp.float32)
 
 
 def non_negative(name: str, value: Any) -> Any:
@@ -48,7 +48,7 @@ def rate(name: str, value: Any) -> Any:
 
 def full_precision(name: str, value: Any) -> Any:
     """Refuses a value that 16 bits have already spoilt: 0.999 is 1 in bfloat16."""
-    if is_inexact(value) and is_narrow(value):
+    if is_inexact(value) and is_low_precision(value):
         raise ValueError(
             f"{name} arrived as {value.dtype}, which is too coarse for it. "
             "optax.inject_hyperparams casts hyperparameters to the dtype of the parameters: put "
@@ -122,7 +122,7 @@ def state_type(who: str, state: Any, kind: type) -> None:
         )
 
 
-def not_narrowed(path: str, array: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+def not_downcast(path: str, array: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     """Refuses an array of a state that was cast to 16 bits, where init makes it `dtype`."""
     if is_inexact(array) and array.dtype.itemsize < min(np.dtype(dtype).itemsize, 4):
         raise ValueError(

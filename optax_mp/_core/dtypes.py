@@ -15,29 +15,29 @@ def is_inexact(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def wide_dtype(dtype: Any) -> np.dtype:
+def compute_dtype(dtype: Any) -> np.dtype:
     """The dtype in which to compute for a leaf stored in `dtype`."""
     return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
 
 
 def real_dtype(dtype: Any) -> np.dtype:
-    return np.finfo(wide_dtype(dtype)).dtype
+    return np.finfo(compute_dtype(dtype)).dtype
 
 
-def widen(x: jax.Array) -> jax.Array:
+def upcast(x: jax.Array) -> jax.Array:
     """`x` in 32 bits or more, with the value that its own dtype stores.
 
     A GPU's compiler drops a cast to 16 bits and back in some readers and not in others. Without
     the barrier, a check could pass a value that its user then sees as inf.
     """
-    dtype = wide_dtype(x.dtype)
+    dtype = compute_dtype(x.dtype)
     if x.dtype == dtype:
         return x
     stored = jax.lax.optimization_barrier(x) if is_traced(x) else x
     return jax.lax.convert_element_type(stored, dtype)
 
 
-def is_narrow(x: Any) -> bool:
+def is_low_precision(x: Any) -> bool:
     return x.dtype.itemsize < 4
 
 

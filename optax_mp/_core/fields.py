@@ -1,4 +1,4 @@
-"""Fields of a state, in the forms that optax and the frameworks give them."""
+"""Fields of a state, as optax and the frameworks box them."""
 
 from collections.abc import Mapping
 from typing import Any

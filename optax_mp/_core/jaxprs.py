@@ -19,7 +19,7 @@ Program = Any  # a jaxpr, with or without its constants
 
 # The primitives, by what they do.
 
-PRODUCTS = {
+MATMULS = {
     "dot_general": "product",
     "ragged_dot_general": "ragged product",
     "conv_general_dilated": "convolution",
@@ -80,8 +80,8 @@ def has_effects(program: Program) -> bool:
 
 
 def is_worth_saving(primitive: Any, *_: Any, **__: Any) -> bool:
-    """A checkpoint's policy: products, and kernels and callbacks that may hide some."""
-    return primitive.name in PRODUCTS or bool(_OPAQUE.search(primitive.name))
+    """A checkpoint's policy: matmuls, and kernels and callbacks that may hide some."""
+    return primitive.name in MATMULS or bool(_OPAQUE.search(primitive.name))
 
 
 def constants(program: Program) -> dict[Atom, Any]:
@@ -168,11 +168,11 @@ def in_place_of(equation: Equation) -> Iterator[None]:
         yield
 
 
-# The shapes of products.
+# The shapes of matmuls.
 
 
 class Sides(NamedTuple):
-    """A product as `batch` products of a `rows` × `terms` and a `terms` × `columns` matrix."""
+    """A matmul as `batch` matmuls of a `rows` × `terms` and a `terms` × `columns` matrix."""
 
     batch: int
     rows: int
@@ -217,7 +217,7 @@ def dimension_numbers(dot: Equation) -> Any:
     return dot.params["dimension_numbers"]
 
 
-def product_dtypes(equation: Equation) -> list[Any]:
+def matmul_dtypes(equation: Equation) -> list[Any]:
     """Of its two operands, and of its result."""
     return list(map(dtype_of, (*equation.invars[:2], *equation.outvars)))
 

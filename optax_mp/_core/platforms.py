@@ -15,8 +15,8 @@ from optax_mp._core.sharding import agreeing, is_on_a_mesh, placed_like
 
 T = TypeVar("T")
 
-# Inside `with forms_of("gpu")` or "tpu", a CPU runs that platform's forms, for the tests.
-forms_of = jax.make_user_context("cpu")
+# Inside `with simulated_platform("gpu")` or "tpu", a CPU runs that platform's code, for the tests.
+simulated_platform = jax.make_user_context("cpu")
 
 # Options for `jax.jit`. Without both, a CPU's compiler drops the rounding of a matmul's result.
 KEEP_ROUNDINGS = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
@@ -28,11 +28,13 @@ def by_platform(
     accelerator: Callable[..., T],
     tpu: Callable[..., T] | None = None,
 ) -> T:
-    """`accelerator` serves GPUs, and TPUs unless they have a form of their own."""
-    if (forced := forms_of.value) != "cpu":
+    """`accelerator` runs on GPUs, and on TPUs unless they have a variant of their own."""
+    if (forced := simulated_platform.value) != "cpu":
         return tpu(*args) if tpu is not None and forced == "tpu" else accelerator(*args)
-    forms = {"cpu": cpu, "default": accelerator} | ({} if tpu is None else {"tpu": tpu})
-    return lax.platform_dependent(*args, **dict(zip(forms, agreeing(list(forms.values()), *args))))
+    variants = {"cpu": cpu, "default": accelerator} | ({} if tpu is None else {"tpu": tpu})
+    return lax.platform_dependent(
+        *args, **dict(zip(variants, agreeing(list(variants.values()), *args)))
+    )
 
 
 def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
@@ -47,7 +49,7 @@ def opaque(value: np.generic | np.ndarray) -> jax.Array:
     return lax.optimization_barrier(value)
 
 
-def anew(values: T) -> T:
+def recomputed(values: T) -> T:
     """`values`, such that what follows from them is computed again, and not kept in memory."""
     return lax.optimization_barrier(values)
 
@@ -86,7 +88,7 @@ def fence(values: T, beside: jax.Array) -> T:
 
 def kept_apart(values: T, beside: jax.Array) -> T:
     """Small `values`, which no compiler may compute again for each element that reads them."""
-    return fence(anew(values), beside)
+    return fence(recomputed(values), beside)
 
 
 def following(x: jax.Array, other: jax.Array) -> jax.Array:

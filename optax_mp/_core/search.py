@@ -1,4 +1,4 @@
-"""Finding the state of one link inside the state of a whole optimizer."""
+"""Finding the state of one transformation inside the state of a whole optimizer."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from optax_mp._core.trees import PyTree
 
 
 def is_record(node: Any) -> bool:
-    """A NamedTuple with fields or without: what links keep their state in."""
+    """A NamedTuple with fields or without: what transformations keep their state in."""
     is_named = isinstance(node, tuple) and hasattr(node, "_fields")
     return is_named and not isinstance(node, optax.MaskedNode)
 

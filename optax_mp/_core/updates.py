@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._core.dtypes import is_inexact, widen
+from optax_mp._core.dtypes import is_inexact, upcast
 from optax_mp._core.trees import Leaves, PyTree, by_path, map_named
 
 
@@ -21,8 +21,8 @@ def trainable(tree: PyTree) -> Leaves:
     return {path: x for path, x in leaves.items() if x.size}
 
 
-def wide_leaves(tree: PyTree) -> Leaves:
-    return {path: widen(x) for path, x in trainable(tree).items()}
+def upcast_leaves(tree: PyTree) -> Leaves:
+    return {path: upcast(x) for path, x in trainable(tree).items()}
 
 
 def select(flag: jax.Array | None, new: PyTree, old: PyTree) -> PyTree:
@@ -41,7 +41,7 @@ def as_updates(tree: PyTree, values: Mapping[str, jax.Array], params: PyTree = N
         if not isinstance(leaf, (int, jax.Array, np.ndarray, np.generic)):
             return None
         if is_inexact(leaf):
-            return widen(jnp.zeros_like(leaf))
+            return upcast(jnp.zeros_like(leaf))
         if jnp.result_type(leaf) == jax.dtypes.float0:
             return jnp.zeros(np.shape(leaf), jnp.int32)
         return jnp.zeros_like(leaf)

@@ -10,9 +10,9 @@ import optax
 
 from optax_mp._core import channel, checks
 from optax_mp._core.fields import as_field, field_entries, unboxed
-from optax_mp._core.holdings import Held, Plain, Role
 from optax_mp._core.platforms import fence
 from optax_mp._core.sharding import copied_to, varying_like
+from optax_mp._core.state_arrays import Plain, Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, mirror, path_id, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.layout import PACKED, Layout, LayoutOptions
@@ -53,7 +53,7 @@ class AdamState(NamedTuple):
     def family(self) -> str:
         return "adam"
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         if not field_entries(self.by_layout):
             return []
         (arrays,), sharding = self.by_layout.values(), named(_options_of(self)[0]).sharding
@@ -65,9 +65,9 @@ class AdamState(NamedTuple):
         own |= dict.fromkeys(_packed_paths(self), ())
         packed = arrays.packed_first, arrays.packed_second, statistics.get(PACKED)
         return [
-            Held(Role.BOOKKEEPING, None, arrays, encoded=True),  # but for what follows
-            Held(Role.MOMENT, None, packed, encoded=True),
-            *(Held(Role.MOMENT, path, x, True, sharding) for path, x in own.items()),
+            StateArray(Role.BOOKKEEPING, None, arrays, encoded=True),  # but for what follows
+            StateArray(Role.MOMENT, None, packed, encoded=True),
+            *(StateArray(Role.MOMENT, path, x, True, sharding) for path, x in own.items()),
         ]
 
     def to_plain(self, weights: Leaves) -> Plain:
@@ -177,10 +177,10 @@ def _read(state: AdamState, places: Layout) -> _Contents:
     formats = {}
     for path, moments in stored.items():
         # By what is stored, and not by the leaf's shape, which `shard_map` may have cut since init.
-        form = places.format if path == PACKED else places.format.for_dtype(places[path].dtype)
-        formats[path] = format_of(moments, (form, form.for_small_leaves))
+        storage = places.format if path == PACKED else places.format.for_dtype(places[path].dtype)
+        formats[path] = format_of(moments, (storage, storage.for_small_leaves))
         for array, dtype in zip(moments[:2], formats[path].dtypes):
-            checks.not_narrowed(path, array, dtype)
+            checks.not_downcast(path, array, dtype)
     return _Contents(stored, formats, unboxed(arrays.joined_at), fingerprint)
 
 
@@ -193,7 +193,7 @@ def _write(state: AdamState, count: jax.Array, contents: _Contents) -> AdamState
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step_leaf(
-    form: MomentFormat,
+    storage: MomentFormat,
     rule: AdamRule,
     stored: Moments,
     grad: jax.Array,
@@ -201,7 +201,7 @@ def _step_leaf(
     key: Key,
     run: jax.Array | None,
 ) -> tuple[Moments, jax.Array]:
-    return form.step_pair(stored, grad, rule, gains, key, run)
+    return storage.step_pair(stored, grad, rule, gains, key, run)
 
 
 def step(
@@ -214,9 +214,9 @@ def step(
     run, old = channel.will_run(state.count), dict(contents.stored)
 
     def step_leaf(path: str, grad: jax.Array, gains: jax.Array) -> jax.Array:
-        form = contents.formats[path]
-        key = salt(count, path_id(path)) if form.needs_noise else None
-        stored, direction = _step_leaf(form, rule, contents.stored[path], grad, gains, key, run)
+        storage = contents.formats[path]
+        key = salt(count, path_id(path)) if storage.needs_noise else None
+        stored, direction = _step_leaf(storage, rule, contents.stored[path], grad, gains, key, run)
         contents.stored[path] = stored
         return direction
 
@@ -231,7 +231,7 @@ def step(
         flat = step_leaf(PACKED, pack(small, places.block, np.dtype(np.float32)), flat_gains)
         directions.update(zip(places.packed, unpack(flat, small, places.block)))
     if run is not None:
-        channel.settle(contents.stored, old)
+        channel.mark_selected(contents.stored, old)
     return directions, _write(state, count, contents)
 
 
@@ -249,8 +249,8 @@ def _histories(state: AdamState, weights: Leaves) -> dict[str, History]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _encoded(form: MomentFormat, *arguments: Any) -> Moments:
-    return form.encode_pair(*arguments)
+def _encoded(storage: MomentFormat, *arguments: Any) -> Moments:
+    return storage.encode_pair(*arguments)
 
 
 def _with_histories(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.dtypes import widen
+from optax_mp._core.dtypes import upcast
 from optax_mp._core.platforms import following, kept_apart
 from optax_mp._core.sharding import is_on_a_mesh, mean_like, placed_like, varying_like, zeros_beside
 from optax_mp._core.updates import select
@@ -33,7 +33,7 @@ _LARGEST_SQUARE = 1e30  # the factors stay finite, and so do their sums
 
 _ROWS_AT_ONCE = 128
 
-# A code is the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
+# A byte holds the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
 # as in the µ-law. That is as fine as float8_e4m3, and needs no hardware for it.
 _OFFSET = np.float32(2**-9)
 _DROPPED = 20  # of float32's 23 bits of mantissa
@@ -56,10 +56,10 @@ def _encode(ratio: jax.Array, limit: Any, key: Any) -> jax.Array:
     return jnp.where(ratio < 0, -level, level).astype(jnp.int8)
 
 
-def _decode(codes: jax.Array) -> jax.Array:
-    wide = codes.astype(jnp.int32)
-    size = from_bits((jnp.abs(wide) << _DROPPED) + _OFFSET.view(np.int32)) - _OFFSET
-    return jnp.where(wide < 0, -size, size)
+def _decode(quantized: jax.Array) -> jax.Array:
+    signed = quantized.astype(jnp.int32)
+    size = from_bits((jnp.abs(signed) << _DROPPED) + _OFFSET.view(np.int32)) - _OFFSET
+    return jnp.where(signed < 0, -size, size)
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
@@ -155,7 +155,7 @@ class Factored(MomentFormat):
         key: Key,
         run: jax.Array | None,
     ) -> tuple[Moments, jax.Array]:
-        grad = placed_like(widen(grad).astype(jnp.float32), stored.first)
+        grad = placed_like(upcast(grad).astype(jnp.float32), stored.first)
         old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
         rows = rule.mean_square(old.rows, _bounded_mean(jnp.square(grad), old.rows))
         per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
@@ -170,10 +170,10 @@ class Factored(MomentFormat):
             jnp.minimum(STEP_BOUND * jnp.sqrt(second_gain) / first_gain, _LARGEST_RATIO), gains
         )
         ratio = first * inverses[0] * inverses[1]
-        codes = select(run, _encode(ratio, limit, key), stored.first)
+        quantized = select(run, _encode(ratio, limit, key), stored.first)
 
         root = rule.corrected_root(roots[0] * roots[1], gains)
         direction = jnp.clip(rule.direction(first, root, grad, gains), -STEP_BOUND, STEP_BOUND)
         # The bound would hide an infinite gradient, which makes Adam's direction NaN.
         direction += 0 * grad
-        return Moments(codes, None, factors), following(direction, codes)
+        return Moments(quantized, None, factors), following(direction, quantized)

@@ -1,4 +1,4 @@
-"""The groups of 64 elements that share a grid of 8-bit codes."""
+"""The groups of 64 elements that share a quantization scale."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ class Groups(NamedTuple):
         return round_up(self.merged[self.axis], GROUP) // GROUP
 
     @property
-    def grid_shape(self) -> tuple[int, ...]:
+    def scale_shape(self) -> tuple[int, ...]:
         """That of an array with a value for each group."""
         return self._with_axis(self._count)
 

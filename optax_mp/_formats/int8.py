@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._core.platforms import anew, fence
+from optax_mp._core.platforms import fence, recomputed
 from optax_mp._core.sharding import on_auto_axes, zeros_beside
-from optax_mp._formats import codes
+from optax_mp._formats import quantization
 from optax_mp._formats.groups import Groups
 from optax_mp._formats.moment_format import AdamRule, Key, Moments, Momentum, MomentumFormat
 
@@ -21,9 +21,9 @@ _LARGEST_ROOT = 1e19  # its square is a finite float32
 
 @dataclasses.dataclass(frozen=True)
 class Int8(MomentumFormat):
-    """8-bit codes, with a grid for each group.
+    """Moments quantized to 8 bits, with scales for each group.
 
-    A step reads the codes and the gradient twice: to fit the grids, and to code the new moments.
+    A step reads the moments and the gradient twice: to fit the scales, and to quantize.
     That moves fewer bytes than keeping the new moments in float32 in between.
     """
 
@@ -37,32 +37,36 @@ class Int8(MomentumFormat):
         return Groups.of(x.shape, self.down_columns)
 
     def pair_bytes(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        each = math.prod(shape) + 4 * math.prod(Groups.of(shape, self.down_columns).grid_shape)
+        each = math.prod(shape) + 4 * math.prod(Groups.of(shape, self.down_columns).scale_shape)
         return each, each
 
     def zeros(self, like: jax.Array) -> Momentum:
-        scale = zeros_beside(like, self._groups(like).grid_shape, jnp.float32)
+        scale = zeros_beside(like, self._groups(like).scale_shape, jnp.float32)
         return Momentum(jnp.zeros_like(like, jnp.int8), scale)
 
     def holds(self, stored: Any) -> bool:
         if not isinstance(stored, Momentum) or stored.values.dtype != np.int8:
             return super().holds(stored)
-        grid_shape = self._groups(stored.values).grid_shape
-        return stored.scale is not None and stored.scale.shape == grid_shape
+        scale_shape = self._groups(stored.values).scale_shape
+        return stored.scale is not None and stored.scale.shape == scale_shape
 
     def _encode(self, momentum: jax.Array, scale: jax.Array, key: Any) -> Momentum:
-        values = self._groups(momentum).elementwise(codes.encode_signed, [momentum], scale, key)
+        values = self._groups(momentum).elementwise(
+            quantization.encode_signed, [momentum], scale, key
+        )
         return Momentum(values, scale)
 
     def encode(self, momentum: jax.Array, key: Key, like: Momentum) -> Momentum:
         def encode(momentum: jax.Array, key: Key) -> Momentum:
             groups = self._groups(momentum)
-            return self._encode(momentum, codes.fit_scale(groups, groups.cut(momentum)), key)
+            return self._encode(momentum, quantization.fit_scale(groups, groups.cut(momentum)), key)
 
         return on_auto_axes(encode, momentum.astype(jnp.float32), key, like=like)
 
     def decode(self, stored: Momentum) -> jax.Array:
-        decode = functools.partial(self._groups(stored.values).elementwise, codes.decode_signed)
+        decode = functools.partial(
+            self._groups(stored.values).elementwise, quantization.decode_signed
+        )
         return on_auto_axes(decode, stored[:1], stored.scale, like=stored.values)
 
     def advance(
@@ -70,35 +74,43 @@ class Int8(MomentumFormat):
     ) -> tuple[Momentum, jax.Array]:
         def advance(stored: Any, grad: jax.Array, rule: Callable, key: Key) -> Any:
             groups = self._groups(grad)
-            old = codes.decode_signed(groups.beside, groups.cut(stored.values), anew(stored.scale))
-            scale = codes.fit_scale(groups, rule(old, groups.cut(grad))[0])
+            old = quantization.decode_signed(
+                groups.beside, groups.cut(stored.values), recomputed(stored.scale)
+            )
+            scale = quantization.fit_scale(groups, rule(old, groups.cut(grad))[0])
             new, direction = rule(self.decode(stored), grad)
             return self._encode(new, scale, key), direction
 
         return on_auto_axes(advance, stored, grad, rule, key, like=(stored, grad))
 
     def zeros_pair(self, like: jax.Array) -> Moments:
-        shape = self._groups(like).grid_shape
-        grid = (zeros_beside(like, shape, dtype) for dtype in (jnp.float32, jnp.int16, jnp.int16))
+        shape = self._groups(like).scale_shape
+        scales = (zeros_beside(like, shape, dtype) for dtype in (jnp.float32, jnp.int16, jnp.int16))
         first, second = (jnp.zeros_like(like, dtype) for dtype in self.dtypes)
-        return Moments(first, second, codes.Grid(*grid))
+        return Moments(first, second, quantization.Scales(*scales))
 
-    def _encode_pair(self, pair: Any, grid: codes.Grid, key: Any) -> Moments:
-        grid = fence(grid, key)  # or each of its readers would fit it again
-        first, second = self._groups(pair[0]).elementwise(codes.encode_moments, pair, grid, key)
-        return Moments(first, second, grid)
+    def _encode_pair(self, pair: Any, scales: quantization.Scales, key: Any) -> Moments:
+        scales = fence(scales, key)  # or each of its readers would fit it again
+        first, second = self._groups(pair[0]).elementwise(
+            quantization.encode_moments, pair, scales, key
+        )
+        return Moments(first, second, scales)
 
     def encode_pair(self, first: jax.Array, second: jax.Array, key: Key, like: Moments) -> Moments:
-        def encode(pair: Any, key: Key, old: codes.Grid) -> Moments:
+        def encode(pair: Any, key: Key, old: quantization.Scales) -> Moments:
             groups = self._groups(first)
-            grid = codes.first_grid(groups, groups.cut(pair[0]), groups.cut(pair[1]), old)
-            return self._encode_pair(pair, grid, key)
+            scales = quantization.initial_scales(
+                groups, groups.cut(pair[0]), groups.cut(pair[1]), old
+            )
+            return self._encode_pair(pair, scales, key)
 
         pair = first.astype(jnp.float32), second.astype(jnp.float32)
         return on_auto_axes(encode, pair, key, like.statistics, like=like)
 
     def decode_pair(self, stored: Moments) -> tuple[jax.Array, jax.Array]:
-        decode = functools.partial(self._groups(stored.first).elementwise, codes.decode_moments)
+        decode = functools.partial(
+            self._groups(stored.first).elementwise, quantization.decode_moments
+        )
         return on_auto_axes(decode, stored[:2], stored.statistics, like=stored[:2])
 
     def _advance_pair(
@@ -106,14 +118,16 @@ class Int8(MomentumFormat):
     ) -> tuple[Moments, Any]:
         def advance(stored: Any, grad: jax.Array, rule: AdamRule, key: Key) -> Any:
             def average(first: jax.Array, second: jax.Array, grad: jax.Array) -> Any:
-                # An infinite second moment would take the codes of its whole group with it.
+                # An infinite second moment would spoil the scale of its whole group.
                 bounded = jnp.clip(grad, -_LARGEST_ROOT, _LARGEST_ROOT)
                 return rule.average(first, second, jnp.where(jnp.isinf(grad), grad, bounded))
 
             groups = self._groups(grad)
             first, second, cut_grad = map(groups.cut, (stored.first, stored.second, grad))
-            grid = codes.next_grid(groups, first, second, stored.statistics, cut_grad, average)
+            scales = quantization.next_scales(
+                groups, first, second, stored.statistics, cut_grad, average
+            )
             exact = average(*self.decode_pair(stored), grad)
-            return self._encode_pair(exact, grid, key), exact
+            return self._encode_pair(exact, scales, key), exact
 
         return on_auto_axes(advance, stored, grad, rule, key, like=(stored, (grad, grad)))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from optax_mp._core import checks
-from optax_mp._core.dtypes import wide_dtype
+from optax_mp._core.dtypes import compute_dtype
 from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
@@ -44,7 +44,7 @@ class Layout(PathReport[Slot]):
         *starts, self.packed_size = offsets([leaves[path].size for path in packed], self.block)
         start_of = dict(zip(packed, starts))
         slots = {
-            path: Slot(start_of.get(path), x.size, x.shape, wide_dtype(x.dtype))
+            path: Slot(start_of.get(path), x.size, x.shape, compute_dtype(x.dtype))
             for path, x in leaves.items()
         }
         super().__init__(slots)
@@ -61,11 +61,11 @@ class Layout(PathReport[Slot]):
         """The format of a leaf's moments, or of the flat arrays."""
         if path == PACKED:
             return self.format.for_small_leaves
-        form = self.format.for_dtype(self[path].dtype)
-        return form if form.suits(self[path].shape) else form.for_small_leaves
+        storage = self.format.for_dtype(self[path].dtype)
+        return storage if storage.suits(self[path].shape) else storage.for_small_leaves
 
     def quantized(self, dtype: np.dtype) -> bool:
-        """Whether the moments of a leaf of `dtype` are kept as codes."""
+        """Whether the moments of a leaf of `dtype` are quantized."""
         return self.format.for_dtype(dtype).has_scales
 
     def stats(self) -> dict[str, Any]:
@@ -119,20 +119,20 @@ class LayoutOptions(NamedTuple):
     def checked(
         cls, moments: MomentsSpec, mu_dtype: Any, pack_below: float | None, alignment: int | None
     ) -> "LayoutOptions":
-        form = chosen(moments, mu_dtype)
+        storage = chosen(moments, mu_dtype)
         below = checks.static("pack_below", pack_below, _PACK_BELOW)
         step = checks.count("alignment", checks.static("alignment", alignment, _ALIGNMENT))
-        if step % (itemsize := form.for_small_leaves.dtypes[0].itemsize):
+        if step % (itemsize := storage.for_small_leaves.dtypes[0].itemsize):
             raise ValueError(
                 f"alignment is in bytes, and must be a multiple of {itemsize}, but got {step}."
             )
-        return cls(form.name, checks.non_negative("pack_below", below), step)
+        return cls(storage.name, checks.non_negative("pack_below", below), step)
 
     def of(self, leaves: Mapping[str, Any]) -> Layout:
         packed = [
             path
             for path, x in leaves.items()
-            if x.size < self.pack_below and wide_dtype(x.dtype) == np.float32
+            if x.size < self.pack_below and compute_dtype(x.dtype) == np.float32
         ]
         if PACKED in leaves and PACKED not in packed:
             raise ValueError(
@@ -153,10 +153,17 @@ def layout(
 
     Args:
         params: Arrays, or the result of `jax.eval_shape`.
-        moments: As in `scale_by_adam`.
-        mu_dtype: As in `scale_by_adam`.
-        pack_below: As in `scale_by_adam`.
-        alignment: As in `scale_by_adam`.
+        moments: How the moments are stored: "float32", "bfloat16", "int8", "int8_columns" or
+            "factored".
+        mu_dtype: bfloat16 or float16, if the first moment alone has 16 bits.
+        pack_below: The moments of leaves with fewer elements than this share two flat arrays. The
+            others keep arrays of their own, which shard with their weights. None is 8192;
+            `math.inf` packs all.
+        alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+
+    Returns:
+        A `Layout`, which maps each leaf's path to its `offset`, `size` and `shape`, and prints as a
+        table. The offset is None for a leaf that isn't packed.
 
     Examples:
         >>> places = omp.layout({"a": jnp.zeros(3), "b": jnp.zeros((2, 5))})

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._core.dtypes import widen
+from optax_mp._core.dtypes import upcast
 from optax_mp._core.sharding import placed_like
 from optax_mp._core.updates import select
 from optax_mp._formats.recognition import format_of
@@ -24,7 +24,7 @@ class MasterFormat(abc.ABC):
     needs_noise = False
 
     def for_dtype(self, dtype: np.dtype) -> "MasterFormat":
-        """The format that serves weights of `dtype` when this one is asked for."""
+        """The format for weights of `dtype` when this one is asked for."""
         return self
 
     def holds(self, stored: Kept) -> bool:
@@ -53,10 +53,10 @@ class MasterFormat(abc.ABC):
 
     def adopt(self, master: jax.Array, weight: jax.Array) -> Kept:
         """What to keep beside `weight` for `master`, which counts only where it rounds to it."""
-        best = widen(weight)
+        best = upcast(weight)
         # The formats break ties differently. One float32 step towards the weight settles a tie.
         for candidate in (jnp.nextafter(master, best), master):
-            fits = self.write(candidate, weight.dtype)[0] == widen(weight)
+            fits = self.write(candidate, weight.dtype)[0] == upcast(weight)
             best = jnp.where(fits, candidate, best)
         return self.write(best, weight.dtype)[1]
 
@@ -71,11 +71,11 @@ class Full(MasterFormat):
     kept_dtype = np.dtype(np.float32)
 
     def start(self, weight: jax.Array) -> Kept:
-        return widen(weight)
+        return upcast(weight)
 
     def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
         assert kept is not None
-        stored = widen(placed_like(weight, kept))
+        stored = upcast(placed_like(weight, kept))
         return jnp.where(rounding.nearest(kept, weight.dtype) == stored, kept, stored)
 
     def unmoved(self, weight: jax.Array, kept: Kept) -> jax.Array:
@@ -103,7 +103,7 @@ class Remainder(MasterFormat):
     def reachable(self, weight: jax.Array, master: jax.Array, key: jax.Array | None) -> jax.Array:
         # After a step that cancels 16 bits of the weight, a float32 update can't land on the
         # rounded master. The master goes where it lands, or the remainder would fit no weight.
-        start = widen(placed_like(weight, master))
+        start = upcast(placed_like(weight, master))
         rounded = rounding.nearest(master, weight.dtype)
         landed = rounding.nearest(start + (rounded - start), weight.dtype)
         return rounding.straight_through(master, jnp.where(landed == rounded, master, landed))
@@ -122,7 +122,7 @@ class Stochastic(MasterFormat):
     needs_noise = True
 
     def read(self, weight: jax.Array, kept: Kept) -> jax.Array:
-        return widen(weight)
+        return upcast(weight)
 
     def reachable(self, weight: jax.Array, master: jax.Array, key: jax.Array | None) -> jax.Array:
         assert key is not None

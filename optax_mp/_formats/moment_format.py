@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from optax_mp._core.dtypes import is_inexact, real_dtype, wide_dtype, widen
+from optax_mp._core.dtypes import compute_dtype, is_inexact, real_dtype, upcast
 from optax_mp._core.sharding import fitted, placed_like
 from optax_mp._core.updates import select
 from optax_mp._numerics import rounding
@@ -81,8 +81,12 @@ class MomentFormat(abc.ABC):
 
     def for_dtype(self, dtype: np.dtype) -> Any:
         """The format for a leaf of `dtype`. float64 and complex moments are never cut short."""
-        wide = wide_dtype(dtype)
-        return self if wide == np.float32 else Floats(self.name, (wide, real_dtype(wide)))
+        computed_in = compute_dtype(dtype)
+        return (
+            self
+            if computed_in == np.float32
+            else Floats(self.name, (computed_in, real_dtype(computed_in)))
+        )
 
     def holds(self, stored: Any) -> bool:
         """Whether these `Moments`, or this `Momentum`, were stored in this format."""
@@ -95,9 +99,9 @@ class MomentFormat(abc.ABC):
         return fitted(of_weight, shape)
 
     @property
-    def wide_dtype(self) -> np.dtype:
+    def compute_dtype(self) -> np.dtype:
         """That of the decoded momentum, or first moment."""
-        return wide_dtype(self.dtypes[0])
+        return compute_dtype(self.dtypes[0])
 
     def pair_bytes(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """Of the first moment and of the second, for a leaf of `shape`."""
@@ -135,7 +139,7 @@ class MomentFormat(abc.ABC):
 
         The direction comes from what is stored, which keeps the exact moments out of memory.
         """
-        grad = placed_like(widen(grad).astype(self.wide_dtype), stored.first)
+        grad = placed_like(upcast(grad).astype(self.compute_dtype), stored.first)
         new, exact = self._advance_pair(stored, grad, rule, key)
         stored = select(run, new, stored)
         first, second = map(rounding.straight_through, exact, self.decode_pair(stored))
@@ -143,8 +147,8 @@ class MomentFormat(abc.ABC):
 
 
 @functools.lru_cache(maxsize=1024)
-def _stored_shapes(form: MomentFormat, shape: tuple[int, ...]) -> Moments:
-    return jax.eval_shape(form.zeros_pair, jax.ShapeDtypeStruct(shape, jnp.float32))
+def _stored_shapes(storage: MomentFormat, shape: tuple[int, ...]) -> Moments:
+    return jax.eval_shape(storage.zeros_pair, jax.ShapeDtypeStruct(shape, jnp.float32))
 
 
 class MomentumFormat(MomentFormat):
@@ -193,7 +197,7 @@ class Floats(MomentumFormat):
         return Momentum(self._rounded(momentum, 0, key), None)
 
     def decode(self, stored: Momentum) -> jax.Array:
-        return stored.values.astype(self.wide_dtype)
+        return stored.values.astype(self.compute_dtype)
 
     def zeros_pair(self, like: jax.Array) -> Moments:
         first, second = (jnp.zeros_like(like, dtype) for dtype in self.dtypes)
@@ -203,5 +207,7 @@ class Floats(MomentumFormat):
         return Moments(self._rounded(first, 0, key), self._rounded(second, 1, key), None)
 
     def decode_pair(self, stored: Moments) -> tuple[jax.Array, jax.Array]:
-        first, second = (x.astype(wide_dtype(dtype)) for x, dtype in zip(stored[:2], self.dtypes))
+        first, second = (
+            x.astype(compute_dtype(dtype)) for x, dtype in zip(stored[:2], self.dtypes)
+        )
         return first, second

@@ -19,11 +19,11 @@ MomentsSpec = str | jax.typing.DTypeLike
 FORMATS: dict[str, MomentFormat] = {}
 
 
-def register(form: F) -> F:
-    """Makes `moments=form.name` choose `form`, and lets the readers know its states."""
-    if FORMATS.setdefault(form.name, form) != form:
-        raise ValueError(f"Another format is called {form.name!r}. Saved states go by the name.")
-    return form
+def register(storage: F) -> F:
+    """Makes `moments=storage.name` choose `storage`, and lets the readers know its states."""
+    if FORMATS.setdefault(storage.name, storage) != storage:
+        raise ValueError(f"Another format is called {storage.name!r}. Saved states go by the name.")
+    return storage
 
 
 def _floats(name: str, first: Any, second: Any) -> Floats:
@@ -46,9 +46,9 @@ def chosen(moments: MomentsSpec, mu_dtype: Any = None) -> MomentFormat:
     """The format that these arguments ask for."""
     is_dtype = isinstance(moments, (np.dtype, type)) and moments not in (int, float)
     name = checks.choice("moments", np.dtype(moments).name if is_dtype else moments, FORMATS)
-    form = FORMATS[name]
-    if mu_dtype is None or (dtype := checks.float_dtype("mu_dtype", mu_dtype)) == form.dtypes[0]:
-        return form
+    storage = FORMATS[name]
+    if mu_dtype is None or (dtype := checks.float_dtype("mu_dtype", mu_dtype)) == storage.dtypes[0]:
+        return storage
     if name != "float32" or dtype.name not in _BY_MU_DTYPE:
         raise ValueError(
             f"mu_dtype={dtype.name} can't go with moments={name!r}. It may be float32, bfloat16 "
@@ -58,18 +58,18 @@ def chosen(moments: MomentsSpec, mu_dtype: Any = None) -> MomentFormat:
 
 
 def chosen_for_momentum(who: str, moments: MomentsSpec, mu_dtype: Any = None) -> MomentumFormat:
-    form = chosen(moments, mu_dtype)
-    if not isinstance(form, MomentumFormat):
+    storage = chosen(moments, mu_dtype)
+    if not isinstance(storage, MomentumFormat):
         raise ValueError(
-            f"moments={form.name!r} needs Adam's second moment, and {who} has none. Pass "
+            f"moments={storage.name!r} needs Adam's second moment, and {who} has none. Pass "
             "'bfloat16' or 'int8'. Muon's other leaves can have it: adamw=optax_mp.adamw(...)."
         )
-    return form
+    return storage
 
 
 def named(name: str) -> MomentFormat:
     """The format whose `name` a state has recorded."""
-    known = FORMATS | {form.name: form for form in _BY_MU_DTYPE.values()}
+    known = FORMATS | {storage.name: storage for storage in _BY_MU_DTYPE.values()}
     if name not in known:
         raise ValueError(
             f"The state's moments have the format {name!r}, which is unknown here. Import the "
@@ -80,7 +80,7 @@ def named(name: str) -> MomentFormat:
 
 def of_momentum(stored: Momentum) -> MomentumFormat:
     """The state of Lion or Muon records no name."""
-    candidates = [form for form in FORMATS.values() if isinstance(form, MomentumFormat)]
+    candidates = [storage for storage in FORMATS.values() if isinstance(storage, MomentumFormat)]
     dtype = stored.values.dtype
     if jnp.issubdtype(dtype, jnp.inexact):
         candidates.append(_floats(dtype.name, dtype, real_dtype(dtype)))

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_mp._core import channel, checks
-from optax_mp._core.dtypes import widen
+from optax_mp._core.dtypes import upcast
 from optax_mp._core.fields import as_field, field_entries
-from optax_mp._core.holdings import Held, Role
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import copied_to, placed_like
+from optax_mp._core.state_arrays import Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
 from optax_mp._core.updates import select, trainable
 from optax_mp._formats.moment_format import Key, Momentum, MomentumFormat
@@ -29,15 +29,17 @@ class Momenta(NamedTuple):
     scales: Any
 
     @classmethod
-    def zeros(cls, params: PyTree, form: MomentumFormat) -> "Momenta":
-        stored = {path: form.for_dtype(x.dtype).zeros(x) for path, x in trainable(params).items()}
+    def zeros(cls, params: PyTree, storage: MomentumFormat) -> "Momenta":
+        stored = {
+            path: storage.for_dtype(x.dtype).zeros(x) for path, x in trainable(params).items()
+        }
         values = mirror(params, {path: m.values for path, m in stored.items()})
         scales = {path: m.scale for path, m in stored.items() if m.scale is not None}
-        return cls(values, as_field(scales) if form.has_scales else None)
+        return cls(values, as_field(scales) if storage.has_scales else None)
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         return [
-            Held(Role.MOMENT, path, tuple(m), True, of_momentum(m).sharding)
+            StateArray(Role.MOMENT, path, tuple(m), True, of_momentum(m).sharding)
             for path, m in self._read().items()
         ]
 
@@ -65,7 +67,7 @@ class Momenta(NamedTuple):
     def step(
         self,
         who: str,
-        form: MomentumFormat,
+        storage: MomentumFormat,
         rule: Rule,
         numbers: Any,
         grads: Leaves,
@@ -77,34 +79,34 @@ class Momenta(NamedTuple):
         checks.same_leaves("the gradients", grads, f"{who}'s state", values, checks.OTHER_TREE)
         run, old = channel.will_run(count), dict(stored)
         for path, grad in grads.items():
-            leaf_format = _checked_format(form, path, stored[path])
+            leaf_format = _checked_format(storage, path, stored[path])
             key = salt(count + 1, path_id(path)) if leaf_format.needs_noise else None
             stored[path], directions[path] = _step_leaf(
                 leaf_format, rule, numbers, stored[path], grad, key, run
             )
         if run is not None:
-            channel.settle(stored, old)
+            channel.mark_selected(stored, old)
         return directions, self._write(stored)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _encoded(form: MomentumFormat, *arguments: Any) -> Momentum:
-    return form.encode(*arguments)
+def _encoded(storage: MomentumFormat, *arguments: Any) -> Momentum:
+    return storage.encode(*arguments)
 
 
-def _checked_format(form: MomentumFormat, path: str, stored: Momentum) -> MomentumFormat:
-    form = form.for_dtype(stored.values.dtype)
-    if not form.holds(stored):
+def _checked_format(storage: MomentumFormat, path: str, stored: Momentum) -> MomentumFormat:
+    storage = storage.for_dtype(stored.values.dtype)
+    if not storage.holds(stored):
         raise ValueError(
             f"The momentum of {path!r} is kept as {of_momentum(stored).name!r}, so the state was "
-            f"made with other moments than {form.name!r}, or cast since. {checks.OTHER_TREE}"
+            f"made with other moments than {storage.name!r}, or cast since. {checks.OTHER_TREE}"
         )
-    return form
+    return storage
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _step_leaf(
-    form: MomentumFormat,
+    storage: MomentumFormat,
     rule: Rule,
     numbers: Any,
     stored: Momentum,
@@ -112,9 +114,9 @@ def _step_leaf(
     key: Key,
     run: jax.Array | None,
 ) -> tuple[Momentum, jax.Array]:
-    grad = placed_like(widen(grad).astype(form.wide_dtype), stored.values)
-    new, direction = form.advance(stored, grad, jax.tree_util.Partial(rule, numbers), key)
+    grad = placed_like(upcast(grad).astype(storage.compute_dtype), stored.values)
+    new, direction = storage.advance(stored, grad, jax.tree_util.Partial(rule, numbers), key)
     if run is None:
         return new, direction
     new = select(run, new, stored)
-    return new, following(direction, form.decode(new))
+    return new, following(direction, storage.decode(new))

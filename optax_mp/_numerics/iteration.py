@@ -14,8 +14,8 @@ from jax import lax
 
 from optax_mp._core import checks
 from optax_mp._core.dtypes import is_traced, multiply, real_dtype
+from optax_mp._numerics.matmuls import Matmuls
 from optax_mp._numerics.norms import axis_norms, normalized
-from optax_mp._numerics.products import Products
 
 Coefficients = str | Sequence[Sequence[float]] | np.ndarray | jax.Array
 
@@ -40,7 +40,7 @@ _GRAM_ASPECT = 1.5  # from here on the Gram form takes fewer operations
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Iteration:
-    """The checked arguments: a row `(a, b, c)` for each step, and the dtype of the products."""
+    """The checked arguments: a row `(a, b, c)` for each step, and the dtype of the matmuls."""
 
     table: Any
     eps: Any
@@ -83,40 +83,40 @@ def _checked_table(given: Any) -> Any:
     )
 
 
-def _apply_steps(x: jax.Array, rows: jax.Array, products: Products) -> jax.Array:
+def _apply_steps(x: jax.Array, rows: jax.Array, matmuls: Matmuls) -> jax.Array:
     """Several steps on the small Gram matrix of a wide `x`, which is touched only twice.
 
     All the square matrices are polynomials in `x xᴴ`: they are Hermitian, and commute.
     """
-    gram = products.symmetric(x, x)
+    gram = matmuls.symmetric(x, x)
     total = identity = jnp.eye(len(x), dtype=x.dtype)
     for index, (a, b, c) in enumerate(rows):
-        higher = multiply(gram, b) + multiply(products.symmetric(gram, gram), c)
+        higher = multiply(gram, b) + multiply(matmuls.symmetric(gram, gram), c)
         if len(rows) == 1:
-            # Kept out of the product, `a x` is not rounded. The steps would amplify that noise.
-            return multiply(x, a) + products.general(higher, x)
+            # Kept out of the matmul, `a x` is not rounded. The steps would amplify that noise.
+            return multiply(x, a) + matmuls.general(higher, x)
         step = multiply(identity, a) + higher
-        total = step if index == 0 else products.symmetric(total, step)
+        total = step if index == 0 else matmuls.symmetric(total, step)
         if index + 1 < len(rows):
-            gram = products.symmetric(products.symmetric(step, gram), step)
-    return products.general(total, x)
+            gram = matmuls.symmetric(matmuls.symmetric(step, gram), step)
+    return matmuls.general(total, x)
 
 
-def iterate(x: jax.Array, iteration: Iteration, products: Products) -> jax.Array:
+def iterate(x: jax.Array, iteration: Iteration, matmuls: Matmuls) -> jax.Array:
     """Orthogonalizes one matrix that has no more rows than columns."""
     table = jnp.asarray(iteration.table).astype(real_dtype(x.dtype))
-    if products.is_narrow and not iteration.has_margin:
+    if matmuls.is_low_precision and not iteration.has_margin:
         table = table.at[:-1].divide(_MARGIN.astype(table.dtype)[None])
     norm = axis_norms(x, (0, 1))
     x = normalized(x, norm)
     if iteration.eps is not None:
         eps = jnp.asarray(iteration.eps, table.dtype)
         x = multiply(x, 1 / (1 + eps / jnp.maximum(norm.value, jnp.finfo(table.dtype).tiny)))
-    if x.shape[1] < _GRAM_ASPECT * x.shape[0] or not products.suit_gram_form:
-        return lax.scan(lambda x, row: (_apply_steps(x, row[None], products), None), x, table)[0]
+    if x.shape[1] < _GRAM_ASPECT * x.shape[0] or not matmuls.suit_gram_iteration:
+        return lax.scan(lambda x, row: (_apply_steps(x, row[None], matmuls), None), x, table)[0]
     # Rounding gives the Gram matrix negative eigenvalues that grow with each step, so it is
-    # formed anew after the second step, and after every third from there. Without that, five
+    # recomputed after the second step, and after every third from there. Without that, five
     # steps are 15% faster, but up to 9% off on a large matrix of rank one.
     for rows in jnp.split(table, list(range(2, len(table), 3))):
-        x = _apply_steps(x, rows, products)
+        x = _apply_steps(x, rows, matmuls)
     return x

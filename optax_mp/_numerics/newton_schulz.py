@@ -13,12 +13,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_mp._core.dtypes import is_inexact, widen
+from optax_mp._core.dtypes import is_inexact, upcast
 from optax_mp._core.platforms import by_platform
 from optax_mp._core.sharding import on_auto_axes
-from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
-from optax_mp._numerics.products import Products
+from optax_mp._numerics.matmuls import Matmuls
+from optax_mp._numerics.matrix_axes import MatrixAxes
 
 # An accelerator takes on this share of all elements at once, or this many if that is more. With a
 # share the temporaries are bounded, and the number of stacks doesn't grow with the model's depth.
@@ -81,9 +81,9 @@ def _orthogonalize_stack(
     stack: jax.Array, iteration: Iteration, platform: str, all_elements: int
 ) -> jax.Array:
     count, rows, columns = stack.shape
-    products = Products.of(platform, stack.dtype, iteration.dtype)
+    matmuls = Matmuls.of(platform, stack.dtype, iteration.dtype)
     if platform == "cpu":  # one large matrix at a time stays in the cache
-        at_once = 1 if products.cuts(rows) else count
+        at_once = 1 if matmuls.cuts(rows) else count
     else:
         working = max(_SHARE_AT_ONCE * all_elements / _devices(stack), _LEAST_ELEMENTS)
         at_once = max(int(working / (rows * columns)), 1)
@@ -91,9 +91,9 @@ def _orthogonalize_stack(
     travels = _devices(stack) > 1
 
     def on_each_device(stack: jax.Array, iteration: Iteration) -> jax.Array:
-        done = _in_turns(lambda x: iterate(x, iteration, products), stack, at_once)
+        done = _in_turns(lambda x: iterate(x, iteration, matmuls), stack, at_once)
         # No step follows that would amplify the rounding, so it can travel back in 16 bits.
-        return done.astype(products.dtype) if travels and products.is_narrow else done
+        return done.astype(matmuls.dtype) if travels and matmuls.is_low_precision else done
 
     return _dealt_out(on_each_device, stack, iteration)
 
@@ -112,9 +112,9 @@ def _groups(stacks: list[jax.Array], most_elements: float) -> Iterator[list[int]
 
 
 def _orthogonalize_leaves(
-    leaves: list[jax.Array], iteration: Iteration, folds: Sequence[Fold], platform: str
+    leaves: list[jax.Array], iteration: Iteration, matrix_axes: Sequence[MatrixAxes], platform: str
 ) -> list[jax.Array]:
-    stacks = [fold.to_wide(x) for x, fold in zip(leaves, folds)]
+    stacks = [axes.to_wide(x) for x, axes in zip(leaves, matrix_axes)]
     all_elements = sum(x.size for x in leaves)
     share = 1 if platform == "cpu" else _SHARE_AT_ONCE
     groups = list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS)))
@@ -124,33 +124,35 @@ def _orthogonalize_leaves(
         if _devices(done) > 1:  # to hide the all-to-alls, a GPU would start on all stacks at once
             done, waiting = lax.optimization_barrier((done, [leaves[i] for i in next_group]))
             for index, leaf in zip(next_group, waiting):
-                stacks[index] = folds[index].to_wide(leaf)
+                stacks[index] = matrix_axes[index].to_wide(leaf)
         for index, stack in zip(group, lax.split(done, [len(stacks[index]) for index in group])):
             stacks[index] = stack
     return [
-        fold.from_wide(stack, x.shape).astype(x.dtype)
-        for stack, x, fold in zip(stacks, leaves, folds)
+        axes.from_wide(stack, x.shape).astype(x.dtype)
+        for stack, x, axes in zip(stacks, leaves, matrix_axes)
     ]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _orthogonalize_all(
-    leaves: list[jax.Array], folds: tuple[Fold, ...], iteration: Iteration
+    leaves: list[jax.Array], matrix_axes: tuple[MatrixAxes, ...], iteration: Iteration
 ) -> list[jax.Array]:
-    def form(platform: str) -> Callable:
-        return functools.partial(_orthogonalize_leaves, folds=folds, platform=platform)
+    def variant(platform: str) -> Callable:
+        return functools.partial(_orthogonalize_leaves, matrix_axes=matrix_axes, platform=platform)
 
-    run = functools.partial(by_platform, cpu=form("cpu"), accelerator=form("gpu"), tpu=form("tpu"))
-    return on_auto_axes(run, list(map(widen, leaves)), iteration, like=leaves)
+    run = functools.partial(
+        by_platform, cpu=variant("cpu"), accelerator=variant("gpu"), tpu=variant("tpu")
+    )
+    return on_auto_axes(run, list(map(upcast, leaves)), iteration, like=leaves)
 
 
 def orthogonalize_all(
-    leaves: Sequence[jax.Array], folds: Sequence[Fold], iteration: Iteration
+    leaves: Sequence[jax.Array], matrix_axes: Sequence[MatrixAxes], iteration: Iteration
 ) -> list[jax.Array]:
-    """Each leaf, orthogonalized as its fold reads it."""
+    """Each leaf, orthogonalized as the matrices that its axes make."""
     # JAX caches its conversion of a NumPy array, and would reuse it after 64-bit mode changes.
     iteration = dataclasses.replace(iteration, table=iteration.table.copy())
-    return _orthogonalize_all(list(leaves), tuple(folds), iteration) if leaves else []
+    return _orthogonalize_all(list(leaves), tuple(matrix_axes), iteration) if leaves else []
 
 
 def newton_schulz(
@@ -165,12 +167,22 @@ def newton_schulz(
     Each matrix is first divided by its Frobenius norm, so its magnitude doesn't matter.
 
     Args:
-        x: An array of rank 2 or more. The result has 32 bits or more.
-        steps: The number of steps. None is 5, or the length of a table with several rows.
-        coefficients: "keller" (Jordan et al., 2024), "polar_express" (Amsel et al., 2025), or a
-            row `(a, b, c)` for each step. The last row serves any further steps.
-        dtype: The dtype of the matrix products' inputs. None is float32 on a CPU, float16 on a
-            GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
+        x: An array of rank 2 or more.
+        steps: The number of Newton-Schulz steps. None is 5, or the length of a table of
+            coefficients with several rows.
+        coefficients: The polynomial `a x + b x³ + c x⁵` that each step applies to the singular
+            values: "keller", "polar_express", or a row `(a, b, c)` for each step. The last row is
+            used for any further steps.
+        dtype: The dtype of the inputs of Newton-Schulz's matmuls. None is float32 on a CPU, float16
+            on a GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
+
+    Returns:
+        An array of the shape of `x`, in 32 bits or more, whose matrices are nearly orthogonal.
+
+    References:
+        Jordan et al., Muon, 2024: <https://kellerjordan.github.io/posts/muon/>
+
+        Amsel et al., The Polar Express, 2025: <https://arxiv.org/abs/2505.16932>
 
     Examples:
         >>> x = jnp.diag(jnp.array([3e-20, -1e-21]))
@@ -185,5 +197,5 @@ def newton_schulz(
             f"{x.shape}. Reshape or cast it first."
         )
     if not x.size:
-        return widen(x)
-    return orthogonalize_all([x], [Fold.last_two(x.ndim)], iteration)[0]
+        return upcast(x)
+    return orthogonalize_all([x], [MatrixAxes.last_two(x.ndim)], iteration)[0]

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core import channel
-from optax_mp._core.dtypes import multiply, real_dtype, widen
+from optax_mp._core.dtypes import multiply, real_dtype, upcast
 from optax_mp._core.platforms import by_platform, opaque, reduce_together
 from optax_mp._core.sharding import is_on_a_mesh
 from optax_mp._numerics.packing import pack, sum_by_owner
@@ -42,7 +42,7 @@ class Norm(NamedTuple):
 
 
 def _squares(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
-    x = (jnp.abs(x) if jnp.iscomplexobj(x) else widen(x)).astype(dtype)
+    x = (jnp.abs(x) if jnp.iscomplexobj(x) else upcast(x)).astype(dtype)
     small, large, _ = _EXPONENTS[dtype.itemsize]
     # XLA would rewrite (x * c) * (x * c) as (x * x) * (c * c) if it knew c.
     up, down = opaque(dtype.type(2.0**-small)), opaque(dtype.type(2.0**-large))
@@ -78,16 +78,16 @@ def _joint_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
 def _large_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if is_on_a_mesh(x):  # plain sums shard well, where the tiles' reshape would gather the leaf
         return _sums(x, dtype)
-    forms = {"cpu": _tiled_sums, "accelerator": _joint_sums, "tpu": _sums}
+    variants = {"cpu": _tiled_sums, "accelerator": _joint_sums, "tpu": _sums}
     return by_platform(
-        x, **{name: functools.partial(fn, dtype=dtype) for name, fn in forms.items()}
+        x, **{name: functools.partial(fn, dtype=dtype) for name, fn in variants.items()}
     )
 
 
 def _small_sums(leaves: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
     """One reduction for all the leaves, which have one dtype, instead of one each."""
     if leaves[0].dtype == jnp.bfloat16:
-        # XLA's CPU back end would launch a kernel to widen each leaf, but not to move its bits.
+        # XLA's CPU back end would launch a kernel to upcast each leaf, but not to move its bits.
         bits = [lax.bitcast_convert_type(x, np.uint16) for x in leaves]
         flat = pack(bits, _SMALL_BLOCK, bits[0].dtype).view(jnp.bfloat16)
     else:
@@ -108,13 +108,13 @@ def _from_sums(sums: jax.Array) -> Norm:
 def normalized(x: jax.Array, norm: Norm) -> jax.Array:
     """`x` over its norm. Zero stays zero, with a finite derivative."""
     zero = norm.root == 0
-    to_units = multiply(widen(x), jnp.where(zero, 1, 1 / norm.unit))
+    to_units = multiply(upcast(x), jnp.where(zero, 1, 1 / norm.unit))
     return multiply(lax.optimization_barrier(to_units), 1 / jnp.where(zero, 1, norm.root))
 
 
 def _root_tangent(x: jax.Array, dx: jax.Array, norm: Norm) -> jax.Array:
     """The terms whose sum is the tangent of `norm.root`."""
-    return multiply(jnp.real(jnp.conj(normalized(x, norm)) * widen(dx)), 1 / norm.unit)
+    return multiply(jnp.real(jnp.conj(normalized(x, norm)) * upcast(dx)), 1 / norm.unit)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

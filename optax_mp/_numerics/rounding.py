@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.dtypes import widen
+from optax_mp._core.dtypes import upcast
 
 _FLOAT16_QUANTUM = 2.0**-24  # the spacing of float16's subnormals
 _LARGEST_SPLIT = np.uint32(0x7F7F7FFF).view(np.float32)  # rounds to a finite bfloat16
@@ -96,8 +96,8 @@ def _splittable_bits(x: jax.Array) -> jax.Array:
 
 def join(weight: jax.Array, remainder: jax.Array) -> jax.Array:
     """The inverse of `without`. A remainder that can't belong to the weight is dropped."""
-    wide = widen(weight)
-    joined = from_bits(to_bits(wide) + remainder.astype(jnp.int32))
+    exact = upcast(weight)
+    joined = from_bits(to_bits(exact) + remainder.astype(jnp.int32))
     # Beside a zero, a remainder spells a NaN or a subnormal.
-    usable = jnp.isfinite(joined) & jnp.isfinite(wide) & (wide != 0)
-    return straight_through(wide, jnp.where(usable, joined, wide))
+    usable = jnp.isfinite(joined) & jnp.isfinite(exact) & (exact != 0)
+    return straight_through(exact, jnp.where(usable, joined, exact))

@@ -17,7 +17,7 @@ from optax_mp._formats.adam_store import AdamState
 from optax_mp._formats.layout import LayoutOptions
 from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.norms import safe_sqrt
-from optax_mp._optimizers.descent import descend, on_wide_leaves
+from optax_mp._optimizers.descent import descend, on_upcast_leaves
 
 
 @jax.tree_util.register_dataclass
@@ -84,22 +84,37 @@ def scale_by_adam(
     pack_below: float | None = None,
     alignment: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Adam's direction `m̂ / (sqrt(v̂) + eps)` (Kingma and Ba, 2015), for gradients of any dtype.
+    """Adam's direction `m̂ / (sqrt(v̂) + eps)`, computed in float32 from gradients of any dtype.
 
-    For L2 decay that is coupled to the gradient, put `optax.add_decayed_weights` in front.
+    `m̂` and `v̂` are the bias-corrected moving averages of the gradient and of its square. For L2
+    decay that is coupled to the gradient, put `optax.add_decayed_weights` in front.
 
     Args:
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
+        b1: The decay rate of the first moment, the mean of the gradients.
+        b2: The decay rate of the second moment, the mean of their squares.
         eps: Added to the root of the second moment.
         eps_root: Added to the second moment, under the root. None is 0.
-        mu_dtype: bfloat16 or float16, for a first moment that is rounded stochastically.
-        nesterov: Looks one step ahead with the first moment (Dozat, 2016).
-        moments: "float32", "bfloat16" for half the memory, or "int8" for about a quarter.
-            "int8_columns" groups the codes down the columns, which suits a TPU.
-        pack_below: Leaves with fewer elements share two flat arrays. The others keep arrays of
-            their own, which shard with their weights. None is 8192; `math.inf` packs all.
+        mu_dtype: bfloat16 or float16 stores the first moment alone in 16 bits, rounded
+            stochastically. None leaves it to `moments`.
+        nesterov: Whether to use Nesterov momentum, as NAdam does.
+        moments: How the two moments are stored. "float32" takes 8 bytes a parameter, "bfloat16" 4
+            and "int8" 2.1; the dtypes of those names work too. "int8_columns" quantizes down the
+            columns, which suits a TPU. "factored" takes 1 byte, and is another optimizer than Adam:
+            a large matrix keeps one row and one column of second moments, and an 8-bit first
+            moment, and no element's step is above three times the learning rate.
+        pack_below: The moments of leaves with fewer elements than this share two flat arrays. The
+            others keep arrays of their own, which shard with their weights. None is 8192;
+            `math.inf` packs all.
         alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+
+    Returns:
+        An optax gradient transformation, whose state is an `AdamState`. Its updates are in float32,
+        and are not yet scaled by a learning rate.
+
+    References:
+        Kingma and Ba, Adam, 2015: <https://arxiv.org/abs/1412.6980>
+
+        Shazeer and Stern, Adafactor, 2018, for "factored": <https://arxiv.org/abs/1804.04235>
 
     Examples:
         >>> tx = omp.scale_by_adam()
@@ -146,25 +161,45 @@ def adamw(
     pack_below: float | None = None,
     alignment: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+    """AdamW: Adam with decoupled weight decay, and optionally with compact moments.
 
-    The update is `-learning_rate * (adam + weight_decay * weights)`, as in `optax.adamw`.
+    The update is `-learning_rate * (m̂ / (sqrt(v̂) + eps) + weight_decay * weights)`, where `m̂`
+    and `v̂` are the bias-corrected moving averages of the gradient and of its square. The defaults
+    give the numbers of `optax.adamw`.
 
     Args:
-        learning_rate: A number or a schedule.
-        b1: As in `scale_by_adam`.
-        b2: As in `scale_by_adam`.
-        eps: As in `scale_by_adam`.
-        eps_root: As in `scale_by_adam`.
-        mu_dtype: As in `scale_by_adam`.
-        weight_decay: A number or a schedule.
+        learning_rate: The step size: a number, or an optax schedule.
+        b1: The decay rate of the first moment, the mean of the gradients.
+        b2: The decay rate of the second moment, the mean of their squares.
+        eps: Added to the root of the second moment.
+        eps_root: Added to the second moment, under the root. None is 0.
+        mu_dtype: bfloat16 or float16 stores the first moment alone in 16 bits, rounded
+            stochastically. None leaves it to `moments`.
+        weight_decay: The strength of the decay, which is multiplied by the learning rate: a number
+            or a schedule.
         mask: A tree of booleans like the parameters, or a function that returns one. Only the
             leaves marked True decay.
-        nesterov: As in `scale_by_adam`.
+        nesterov: Whether to use Nesterov momentum, as NAdam does.
         cautious: Decays only the elements that the step moves towards zero anyway.
-        moments: As in `scale_by_adam`.
-        pack_below: As in `scale_by_adam`.
-        alignment: As in `scale_by_adam`.
+        moments: How the two moments are stored. "float32" takes 8 bytes a parameter, "bfloat16" 4
+            and "int8" 2.1; the dtypes of those names work too. "int8_columns" quantizes down the
+            columns, which suits a TPU. "factored" takes 1 byte, and is another optimizer than Adam:
+            a large matrix keeps one row and one column of second moments, and an 8-bit first
+            moment, and no element's step is above three times the learning rate.
+        pack_below: The moments of leaves with fewer elements than this share two flat arrays. The
+            others keep arrays of their own, which shard with their weights. None is 8192;
+            `math.inf` packs all.
+        alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+
+    Returns:
+        An optax gradient transformation with float32 updates. Put it inside `mixed_precision` to
+        train 16-bit weights.
+
+    References:
+        Loshchilov and Hutter, Decoupled Weight Decay Regularization, 2019:
+        <https://arxiv.org/abs/1711.05101>
+
+        Shazeer and Stern, Adafactor, 2018, for "factored": <https://arxiv.org/abs/1804.04235>
 
     Examples:
         >>> tx, weights = omp.adamw(0.1, weight_decay=0.5), jnp.array([2.0])
@@ -173,4 +208,4 @@ def adamw(
     """
     storage: dict[str, Any] = dict(moments=moments, pack_below=pack_below, alignment=alignment)
     adam = scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **storage)
-    return on_wide_leaves("adamw", descend(adam, learning_rate, weight_decay, mask, cautious))
+    return on_upcast_leaves("adamw", descend(adam, learning_rate, weight_decay, mask, cautious))

@@ -8,11 +8,11 @@ import optax
 
 from optax_mp._core import channel, checks
 from optax_mp._core.dtypes import multiply
-from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import placed_like
+from optax_mp._core.state_arrays import Role, StateArray, each_leaf
 from optax_mp._core.trees import PyTree, by_path, mirror, path_id, replace
-from optax_mp._core.updates import as_updates, select, wide_leaves
+from optax_mp._core.updates import as_updates, select, upcast_leaves
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import dither_like, salt
 
@@ -23,7 +23,7 @@ class EmaState(NamedTuple):
     ema_count: jax.Array
     average: PyTree
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         return each_leaf(Role.AVERAGE, self.average)
 
 
@@ -46,13 +46,16 @@ def _follow(
 
 
 def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
-    """Passes the updates on, and keeps a float32 moving average of the new weights.
+    """Passes the updates on, and keeps a float32 exponential moving average of the new weights.
 
-    Make it the last link inside `mixed_precision`. It then follows the masters, and moves only
+    Put it last in the chain inside `mixed_precision`. It then follows the masters, and moves only
     when the optimizer runs. The average starts from the first weights; `ema_params` reads it.
 
     Args:
         decay: The share of the old average in the new: a number or a schedule.
+
+    Returns:
+        An optax gradient transformation, whose state is an `EmaState`. It needs the parameters.
 
     Examples:
         >>> tx = omp.mixed_precision(optax.chain(optax.sgd(1.0), omp.track_ema(0.75)))
@@ -66,25 +69,25 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
         decay = checks.number("decay", given, lambda x: 0 <= x <= 1, "in [0, 1]")
 
     def init(params: PyTree) -> EmaState:
-        first = {path: jnp.copy(x) for path, x in wide_leaves(params).items()}
+        first = {path: jnp.copy(x) for path, x in upcast_leaves(params).items()}
         return EmaState(jnp.zeros((), jnp.int32), mirror(params, first))
 
     def update(
         updates: PyTree, state: EmaState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, EmaState]:
         checks.state_type("track_ema", state, EmaState)
-        weights = wide_leaves(checks.required_params("track_ema", params))
-        steps, averages = wide_leaves(updates), by_path(state.average)
+        weights = upcast_leaves(checks.required_params("track_ema", params))
+        steps, averages = upcast_leaves(updates), by_path(state.average)
         checks.gradients_fit(steps, weights)
         checks.same_leaves("the parameters", weights, "the average", averages, checks.OTHER_TREE)
         share = 1 - (decay(state.ema_count) if callable(decay) else decay)
         run = channel.will_run(state.ema_count)
         for path, weight in weights.items():
-            average = checks.not_narrowed(path, averages[path], weight.dtype)
+            average = checks.not_downcast(path, averages[path], weight.dtype)
             key = salt(state.ema_count, path_id(path))
             averages[path], steps[path] = _follow(average, weight, steps[path], share, key, run)
         if run is not None:
-            channel.settle(averages, by_path(state.average))
+            channel.mark_selected(averages, by_path(state.average))
         state = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
         return as_updates(updates, steps, params), state
 

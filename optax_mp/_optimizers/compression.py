@@ -10,7 +10,7 @@ import optax
 from optax_mp._core import checks, dataflow, probe, search
 from optax_mp._core.checks import Keep
 from optax_mp._core.trees import PyTree, by_path, map_named, mirror, path_id, replace
-from optax_mp._core.updates import as_updates, trainable, wide_leaves
+from optax_mp._core.updates import as_updates, trainable, upcast_leaves
 from optax_mp._core.warn import quietly
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like, salt
@@ -24,10 +24,10 @@ class CompressedState(NamedTuple):
     inner_state: PyTree
 
     def expanded(self) -> "CompressedState":
-        def widened(x: Any) -> Any:
+        def expanded_leaf(x: Any) -> Any:
             return x.astype(jnp.float32) if _is_bfloat16(x) else x
 
-        return self._replace(inner_state=jax.tree.map(widened, self.inner_state))
+        return self._replace(inner_state=jax.tree.map(expanded_leaf, self.inner_state))
 
 
 def _is_bfloat16(x: Any) -> bool:
@@ -56,7 +56,14 @@ def compress_state(
 
     Args:
         inner: The optimizer. This goes inside `mixed_precision`, not around it.
-        keep: Paths in the state of `inner` to leave in float32, given as in `cast`.
+        keep: The paths in the state of `inner` to leave in float32: one or more regular expressions
+            that are searched in the path, or a function of the path.
+
+    Returns:
+        An optax gradient transformation, whose state is a `CompressedState`.
+
+    References:
+        Zamirai et al., Revisiting BFloat16 Training, 2020: <https://arxiv.org/abs/2010.06192>
 
     Examples:
         >>> tx = omp.compress_state(optax.scale_by_adam(), keep="nu")
@@ -67,26 +74,28 @@ def compress_state(
     inner = checks.transformation("inner", inner)
     compressed_paths: dict[tuple, set[str]] = {}  # by the state's dtypes, to spare an eager loop
 
-    def wide(tree: PyTree) -> PyTree:
-        return mirror(tree, wide_leaves(tree))
+    def in_float32(tree: PyTree) -> PyTree:
+        return mirror(tree, upcast_leaves(tree))
 
     def init(params: PyTree) -> CompressedState:
-        state = inner.init(wide(params))
-        if any(hasattr(link, "masters") for _, link in search.walk(state)):
+        state = inner.init(in_float32(params))
+        if any(hasattr(substate, "masters") for _, substate in search.walk(state)):
             raise ValueError(
                 "The optimizer inside compress_state keeps masters, and would see float32 weights "
                 "only. Turn it round: mixed_precision(compress_state(...))."
             )
         shapes = {x.shape for x in trainable(params).values()} - {()}
         kept = checks.kept_paths(keep, list(by_path(state)))
-        kept |= _copies_of_weights(inner.init, wide(params))
+        kept |= _copies_of_weights(inner.init, in_float32(params))
 
         compressed = {
             path: x.astype(jnp.bfloat16)
             for path, x in by_path(state).items()
             if getattr(x, "dtype", None) == jnp.float32 and x.shape in shapes and path not in kept
         }
-        compression_warnings.warn_of_chance_shapes(inner.init, wide(params), state, compressed)
+        compression_warnings.warn_of_chance_shapes(
+            inner.init, in_float32(params), state, compressed
+        )
         return CompressedState(jnp.zeros((), jnp.int32), replace(state, compressed))
 
     def update(
@@ -99,7 +108,7 @@ def compress_state(
         is_new = outline not in compressed_paths
         if is_new:
             # What `inner` itself keeps in bfloat16 stays as it is.
-            own = probe.state_shapes(inner.init, wide(like))
+            own = probe.state_shapes(inner.init, in_float32(like))
             found = {
                 p for p, x in arrays.items() if _is_bfloat16(x) and not _is_bfloat16(own.get(p))
             }
@@ -108,7 +117,9 @@ def compress_state(
         old = replace(state.inner_state, {p: arrays[p].astype(jnp.float32) for p in compressed})
 
         def step(old: PyTree) -> tuple[PyTree, PyTree]:
-            return inner.update(mirror(like, wide_leaves(grads)), old, wide(params), **extra)
+            return inner.update(
+                mirror(like, upcast_leaves(grads)), old, in_float32(params), **extra
+            )
 
         if is_new:
             compression_warnings.warn_of_differences(step, old, compressed)

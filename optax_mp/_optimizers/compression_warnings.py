@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import jax
 
 from optax_mp._core import dataflow
-from optax_mp._core.holdings import holdings
+from optax_mp._core.state_arrays import classify_arrays
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.updates import trainable
 from optax_mp._core.warn import quietly, warn
@@ -34,7 +34,11 @@ def warn_of_chance_shapes(
     except Exception:  # an optimizer that is tied to these very shapes can't be asked
         return
     shapes = {path: x.shape for path, x in trainable(others).items()}
-    held, arrays, any_shape = holdings(state, trainable(params)), by_path(state), {*shapes.values()}
+    held, arrays, any_shape = (
+        classify_arrays(state, trainable(params)),
+        by_path(state),
+        {*shapes.values()},
+    )
 
     def is_by_chance(path: str) -> bool:
         known, shape = held[id(arrays[path])], other_state[path].shape

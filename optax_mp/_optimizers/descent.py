@@ -1,4 +1,4 @@
-"""The last links of an optimizer: optax's decay and learning rate, under this package's rules."""
+"""The end of an optimizer's chain: optax's decay and learning rate, under this package's rules."""
 
 from typing import Any
 
@@ -8,22 +8,22 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.trees import PyTree, mirror
-from optax_mp._core.updates import as_updates, trainable, wide_leaves
+from optax_mp._core.updates import as_updates, trainable, upcast_leaves
 
 
-def on_wide_leaves(
+def on_upcast_leaves(
     who: str, inner: optax.GradientTransformation
 ) -> optax.GradientTransformationExtraArgs:
     """`inner`, shown only the trainable leaves, in 32 bits or more. It adds no state."""
     inner = optax.with_extra_args_support(inner)
 
     def init(params: PyTree) -> PyTree:
-        return inner.init(mirror(params, wide_leaves(params)))
+        return inner.init(mirror(params, upcast_leaves(params)))
 
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        weights, leaves = wide_leaves(checks.required_params(who, params)), wide_leaves(grads)
+        weights, leaves = upcast_leaves(checks.required_params(who, params)), upcast_leaves(grads)
         checks.gradients_fit(leaves, weights)
         updates, state = inner.update(
             mirror(params, leaves), state, mirror(params, weights), **extra

@@ -10,12 +10,12 @@ from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply
 from optax_mp._core.fields import unboxed
-from optax_mp._core.holdings import Held, Plain
+from optax_mp._core.state_arrays import Plain, StateArray
 from optax_mp._core.trees import Leaves, PyTree, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
 from optax_mp._formats.momentum_store import Momenta
-from optax_mp._optimizers.descent import descend, on_wide_leaves
+from optax_mp._optimizers.descent import descend, on_upcast_leaves
 
 
 class LionState(NamedTuple):
@@ -28,8 +28,8 @@ class LionState(NamedTuple):
     def family(self) -> str:
         return "lion"
 
-    def holdings(self) -> list[Held]:
-        return Momenta(self.momenta, self.momentum_scales).holdings()
+    def declare_arrays(self) -> list[StateArray]:
+        return Momenta(self.momenta, self.momentum_scales).declare_arrays()
 
     def to_plain(self, weights: Leaves) -> Plain:
         momenta = Momenta(self.momenta, self.momentum_scales)
@@ -56,16 +56,29 @@ def lion(
     *,
     moments: MomentsSpec = "float32",
 ) -> optax.GradientTransformationExtraArgs:
-    """Lion (Chen et al., 2023): the sign of a blend of the gradient and its momentum.
+    """Lion: the sign of a blend of the gradient and its momentum.
+
+    The update is `-learning_rate * (sign(b1 * m + (1 - b1) * g) + weight_decay * weights)`, and the
+    momentum `m` then becomes `b2 * m + (1 - b2) * g`. The defaults give the numbers of
+    `optax.lion`.
 
     Args:
-        learning_rate: A number or a schedule.
+        learning_rate: The step size: a number, or an optax schedule.
         b1: The momentum's share in the blend.
         b2: The decay of the momentum.
         mu_dtype: bfloat16 or float16, for a momentum that is rounded stochastically.
         weight_decay: Decoupled decay: a number or a schedule.
-        mask: As in `adamw`.
-        moments: As in `scale_by_adam`, for the momentum.
+        mask: A tree of booleans like the parameters, or a function that returns one. Only the
+            leaves marked True decay.
+        moments: How the momentum is stored: "float32", "bfloat16" or "int8", or the dtype of that
+            name. "int8_columns" quantizes down the columns, which suits a TPU.
+
+    Returns:
+        An optax gradient transformation with float32 updates.
+
+    References:
+        Chen et al., Symbolic Discovery of Optimization Algorithms, 2023:
+        <https://arxiv.org/abs/2302.06675>
 
     Examples:
         >>> tx, weights = omp.lion(0.5, weight_decay=0.0, moments="int8"), jnp.array([3.0, -1e-9])
@@ -73,17 +86,17 @@ def lion(
         [-0.5  0.5]
     """
     b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    rates, form = (b1, 1 - b1, b2, 1 - b2), chosen_for_momentum("Lion", moments, mu_dtype)
+    rates, storage = (b1, 1 - b1, b2, 1 - b2), chosen_for_momentum("Lion", moments, mu_dtype)
 
     def init(params: PyTree) -> LionState:
-        return LionState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, form))
+        return LionState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, storage))
 
     def update(grads: PyTree, state: LionState, params: PyTree) -> tuple[PyTree, LionState]:
         checks.state_type("lion", state, LionState)
         old, leaves = Momenta(state.momenta, state.momentum_scales), trainable(grads)
-        directions, momenta = old.step("Lion", form, _rule, rates, leaves, state.lion_count)
+        directions, momenta = old.step("Lion", storage, _rule, rates, leaves, state.lion_count)
         count = optax.safe_increment(state.lion_count)
         return replace(grads, directions), LionState(count, *momenta)
 
     sign = optax.GradientTransformation(init, update)
-    return on_wide_leaves("lion", descend(sign, learning_rate, weight_decay, mask))
+    return on_upcast_leaves("lion", descend(sign, learning_rate, weight_decay, mask))

@@ -1,4 +1,7 @@
-"""The mean of the finite micro-batch gradients in a window."""
+"""Gradient accumulation: the mean of the finite gradients of one optimizer step's micro-batches.
+
+Those calls of `update` are called a window, which closes when the optimizer steps.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._core import checks
-from optax_mp._core.dtypes import is_narrow, multiply, wide_dtype
+from optax_mp._core.dtypes import compute_dtype, is_low_precision, multiply
 from optax_mp._core.fields import unboxed
-from optax_mp._core.holdings import Held, Role, each_leaf
 from optax_mp._core.sharding import placed_like
+from optax_mp._core.state_arrays import Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
 from optax_mp._core.updates import select, trainable
 from optax_mp._numerics import rounding
@@ -18,9 +21,9 @@ from optax_mp._numerics.noise import dither_like, mix, salt
 
 
 class WindowState(NamedTuple):
-    """The window. It holds a running mean, as a sum could overflow.
+    """The state of gradient accumulation. It holds a running mean, as a sum could overflow.
 
-    Closing resets `window_calls` alone. The rest describes the closed window until the next call.
+    The optimizer step resets `window_calls` alone. The rest describes it until the next call.
     """
 
     mean_gradient: PyTree
@@ -30,12 +33,12 @@ class WindowState(NamedTuple):
     def family(self) -> str:
         return "accumulation"
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         return each_leaf(Role.ACCUMULATOR, self.mean_gradient)
 
 
 class WeightedWindowState(NamedTuple):
-    """A `WindowState` whose calls have weights."""
+    """The state of gradient accumulation with `weighted=True`."""
 
     mean_gradient: PyTree
     window_calls: jax.Array
@@ -46,7 +49,7 @@ class WeightedWindowState(NamedTuple):
     def family(self) -> str:
         return "accumulation"
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         return each_leaf(Role.ACCUMULATOR, self.mean_gradient)
 
     def check_continues(self, old: "Window") -> None:
@@ -75,8 +78,8 @@ def checked_dtype(accumulator_dtype: Any) -> np.dtype:
 
 def _stored_dtype(leaf: jax.Array, dtype: np.dtype) -> np.dtype:
     """float64 and complex gradients are never cut short."""
-    wide = wide_dtype(leaf.dtype)
-    return dtype if wide == np.float32 else wide
+    computed_in = compute_dtype(leaf.dtype)
+    return dtype if computed_in == np.float32 else computed_in
 
 
 def has_dtype(window: Window, dtype: np.dtype) -> bool:
@@ -100,7 +103,7 @@ def _blend(
     has_weight: jax.Array | None,
     key: jax.Array | None,
 ) -> jax.Array:
-    mean = stored.astype(wide_dtype(stored.dtype))
+    mean = stored.astype(compute_dtype(stored.dtype))
     grad = select(has_weight, placed_like(grad.astype(mean.dtype), mean), 0)
     mean = multiply(mean, 1 - share) + multiply(grad, share)
     if key is not None:
@@ -129,7 +132,7 @@ def add(
         share = jnp.where(before > 0, added / jnp.where(before > 0, before + added, 1), 1)
         window = window._replace(window_weight=before + added, last_weight=weight)
     for path, mean in means.items():
-        key = salt(seed, seen, path_id(path)) if is_narrow(mean) else None
+        key = salt(seed, seen, path_id(path)) if is_low_precision(mean) else None
         means[path] = _blend(mean, grads[path], share, counts, has_weight, key)
     return window._replace(
         mean_gradient=replace(window.mean_gradient, means),

@@ -8,9 +8,9 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.dtypes import is_traced, multiply, widen
-from optax_mp._core.holdings import Held, Role
+from optax_mp._core.dtypes import is_traced, multiply, upcast
 from optax_mp._core.sharding import varying_like
+from optax_mp._core.state_arrays import Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree
 from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._precision.overflow import Record, empty_record, inspect, judge, record
@@ -38,8 +38,8 @@ class DynamicScaleState(NamedTuple):
     def family(self) -> str:
         return "loss scale"
 
-    def holdings(self) -> list[Held]:
-        return [Held(Role.BOOKKEEPING, None, self.overflowed_leaves)]
+    def declare_arrays(self) -> list[StateArray]:
+        return [StateArray(Role.BOOKKEEPING, None, self.overflowed_leaves)]
 
 
 SCALERS = (StaticScaleState, DynamicScaleState)
@@ -54,7 +54,7 @@ def _scale(name: str, value: Number) -> Any:
 @jax.jit
 def _unscale(grad: jax.Array, scale: jax.Array, wanted: jax.Array | None) -> jax.Array:
     # XLA fuses a multiplication into each of its consumers, but writes a division to memory.
-    grad = select(wanted, widen(grad), 0)
+    grad = select(wanted, upcast(grad), 0)
     return multiply(grad, 1 / scale.astype(jnp.finfo(grad.dtype).dtype))
 
 
@@ -68,6 +68,13 @@ def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
 
     Args:
         scale: What `scale_loss` and `scale_gradient` multiply with. A power of two is exact.
+
+    Returns:
+        An optax gradient transformation, to pass as `loss_scale=` of `mixed_precision`, or to put
+        first in a chain.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
 
     Examples:
         >>> tx, grads = omp.static_loss_scale(1024.0), jnp.array([512], jnp.float16)
@@ -101,22 +108,33 @@ def dynamic_loss_scale(
     max_scale: Number = 2**24,
     on_overflow: str = "zeros",
 ) -> optax.GradientTransformationExtraArgs:
-    """Divides by the scale that the loss was multiplied with, and then moves the scale.
+    """Dynamic loss scaling for float16, like PyTorch's `GradScaler`.
 
-    `update(..., found_overflow=flag)` reports an overflow that was seen elsewhere.
+    It divides the gradients by the scale that the loss was multiplied with, and then moves the
+    scale: down after an overflow, and up after a long run without one. `update(...,
+    found_overflow=flag)` reports an overflow that was seen elsewhere.
 
     Args:
         initial_scale: The first scale.
-        growth_factor: Multiplies the scale on the `growth_interval`-th clean call in a row.
-        backoff_factor: Multiplies the scale on the `hysteresis`-th overflow since it last grew,
-            and on each one after that.
-        growth_interval: See `growth_factor`.
-        hysteresis: See `backoff_factor`.
+        growth_factor: What the scale is multiplied by when it grows.
+        backoff_factor: What the scale is multiplied by when it backs off.
+        growth_interval: The number of calls in a row without an overflow after which the scale
+            grows.
+        hysteresis: The number of overflows since the scale last grew at which it backs off. It then
+            backs off on each further one.
         min_scale: The lower bound, which may be below 1.
         max_scale: The upper bound.
-        on_overflow: What a bare link emits on an overflow. "zeros" is safe in any chain, though
-            momentum still moves the weights. "nan" makes a later `mixed_precision` or
-            `optax.apply_if_finite` skip exactly. As `loss_scale=`, the wrapper skips either way.
+        on_overflow: What it emits on an overflow, as a transformation of its own in a chain.
+            "zeros" is safe in any chain, though momentum still moves the weights. "nan" makes a
+            later `mixed_precision` or `optax.apply_if_finite` skip exactly. As `loss_scale=` of
+            `mixed_precision`, the step is skipped either way.
+
+    Returns:
+        An optax gradient transformation, to pass as `loss_scale=` of `mixed_precision`, or to put
+        first in a chain.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
 
     Examples:
         >>> tx, grads = omp.dynamic_loss_scale(1024), jnp.array([jnp.inf])
@@ -156,15 +174,15 @@ def dynamic_loss_scale(
     ) -> tuple[PyTree, DynamicScaleState]:
         checks.state_type("dynamic_loss_scale", state, DynamicScaleState)
         leaves = trainable(grads)
-        scale = checks.not_narrowed("loss_scale", state.loss_scale, jnp.float32)
+        scale = checks.not_downcast("loss_scale", state.loss_scale, jnp.float32)
         verdict = inspect(leaves, 1 / scale, found_overflow)
         overflow = verdict.overflow
         updates = {p: jnp.where(overflow, fill, x) for p, x in unscale(leaves, scale).items()}
 
         clean = jnp.where(overflow, 0, state.clean_in_a_row + 1)
-        strikes = state.overflows_since_growth
-        strikes = jnp.where(overflow, optax.safe_increment(strikes), strikes)
-        grow, back_off = clean >= interval, overflow & (strikes >= patience)
+        overflows = state.overflows_since_growth
+        overflows = jnp.where(overflow, optax.safe_increment(overflows), overflows)
+        grow, back_off = clean >= interval, overflow & (overflows >= patience)
         scale = jnp.where(grow, multiply(scale, growth), scale)
         scale = jnp.where(back_off, multiply(scale, backoff), scale)
         old_record = Record(
@@ -173,7 +191,7 @@ def dynamic_loss_scale(
         state = DynamicScaleState(
             jnp.clip(scale, jnp.asarray(low, jnp.float32), jnp.asarray(high, jnp.float32)),
             jnp.where(grow, 0, clean),
-            jnp.where(grow, 0, strikes),
+            jnp.where(grow, 0, overflows),
             *record(old_record, verdict, judge(verdict)),
         )
         return as_updates(grads, updates, params), state

@@ -11,15 +11,15 @@ import numpy as np
 import optax
 
 from optax_mp._core import channel, checks, search
-from optax_mp._core.dtypes import is_narrow, widen
-from optax_mp._core.holdings import Held, Role, each_leaf
+from optax_mp._core.dtypes import is_low_precision, upcast
 from optax_mp._core.sharding import placed_like
+from optax_mp._core.state_arrays import Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
-from optax_mp._core.updates import as_updates, select, trainable, wide_leaves
+from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
 from optax_mp._numerics.noise import salt
 from optax_mp._numerics.norms import Norm
-from optax_mp._precision import misfits
+from optax_mp._precision import validation
 from optax_mp._precision.skipping import Stages, step_if
 
 Flag = jax.Array | None
@@ -34,20 +34,20 @@ class MasterState(NamedTuple):
     inner_state: PyTree
     rounding_count: jax.Array | None  # the steps taken, if weights are rounded stochastically
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         return each_leaf(Role.MASTER, self.masters)
 
 
 class _Moved(NamedTuple):
     masters: Leaves  # of the 16-bit leaves
-    wide_updates: Leaves  # of the leaves that need no master
+    direct_updates: Leaves  # of the leaves that need no master
     inner_state: PyTree
 
 
 class _Written(NamedTuple):
     weights: Leaves
     kept: dict[str, Kept]
-    wide_updates: Leaves
+    direct_updates: Leaves
     inner_state: PyTree
 
 
@@ -61,7 +61,7 @@ def _like(new: Any, old: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _move(
-    form: MasterFormat,
+    storage: MasterFormat,
     weight: jax.Array,
     kept: Kept,
     master: jax.Array,
@@ -70,14 +70,14 @@ def _move(
     run: Flag,
 ) -> jax.Array:
     master = master + placed_like(update.astype(master.dtype), master)
-    return select(run, form.reachable(weight, master, key), form.unmoved(weight, kept))
+    return select(run, storage.reachable(weight, master, key), storage.unmoved(weight, kept))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _write(
-    form: MasterFormat, weight: jax.Array, kept: Kept, master: jax.Array, ran: Flag
+    storage: MasterFormat, weight: jax.Array, kept: Kept, master: jax.Array, ran: Flag
 ) -> tuple[jax.Array, Kept]:
-    rounded, kept = form.write(master, weight.dtype, kept, ran)
+    rounded, kept = storage.write(master, weight.dtype, kept, ran)
     return placed_like(rounded.astype(weight.dtype), weight), kept
 
 
@@ -87,7 +87,7 @@ def _difference(weight: jax.Array, new_weight: jax.Array, ran: Flag) -> jax.Arra
 
     Adding -0.0 changes no weight, whereas adding 0.0 would turn a -0.0 into 0.0.
     """
-    start = widen(weight)
+    start = upcast(weight)
     difference = -(start - new_weight.astype(start.dtype))
     moves = jnp.isfinite(start) if ran is None else ran & jnp.isfinite(start)
     return jnp.where(moves, difference, -0.0)
@@ -111,23 +111,25 @@ class _Step:
 
     def move(self, run: Flag) -> _Moved:
         masters = self.weights | {
-            path: read(form, self.weights[path], self.kept[path])
-            for path, form in self.formats.items()
+            path: read(storage, self.weights[path], self.kept[path])
+            for path, storage in self.formats.items()
         }
         updates, inner_state = self._run_inner(masters, run)
-        moved, wide_updates = {}, {}
+        moved, direct_updates = {}, {}
         for path, weight in self.weights.items():
-            form, update = self.formats.get(path), updates.get(path)
-            if form is None:
+            storage, update = self.formats.get(path), updates.get(path)
+            if storage is None:
                 still = -jnp.zeros_like(weight)
                 step = still if update is None else _like(update, weight)
-                wide_updates[path] = select(run, step, still)
+                direct_updates[path] = select(run, step, still)
             elif update is None:
-                moved[path] = form.unmoved(weight, self.kept[path])
+                moved[path] = storage.unmoved(weight, self.kept[path])
             else:
-                key = self._key(path) if form.needs_noise else None
-                moved[path] = _move(form, weight, self.kept[path], masters[path], update, key, run)
-        return _Moved(moved, wide_updates, inner_state)
+                key = self._key(path) if storage.needs_noise else None
+                moved[path] = _move(
+                    storage, weight, self.kept[path], masters[path], update, key, run
+                )
+        return _Moved(moved, direct_updates, inner_state)
 
     def _key(self, path: str) -> jax.Array:
         assert self.state.rounding_count is not None
@@ -142,32 +144,34 @@ class _Step:
             updates, new_state = self.owner.inner.update(
                 mirror(self.params, grads), old_state, mirror(self.params, masters), **self.extra
             )
-        settled = {(id(new), id(old)) for new, old in message.settled}
+        already_selected = {(id(new), id(old)) for new, old in message.already_selected}
 
         def selected(new: Any, old: Any) -> Any:
-            return select(None if (id(new), id(old)) in settled else run, _like(new, old), old)
+            return select(
+                None if (id(new), id(old)) in already_selected else run, _like(new, old), old
+            )
 
         return trainable(updates), jax.tree.map(selected, new_state, old_state)
 
-    def _no_wide_updates(self) -> Leaves:
+    def _no_direct_updates(self) -> Leaves:
         return {p: -jnp.zeros_like(x) for p, x in self.weights.items() if p not in self.formats}
 
     def unmoved(self) -> _Moved:
         masters = {
-            p: form.unmoved(self.weights[p], self.kept[p]) for p, form in self.formats.items()
+            p: storage.unmoved(self.weights[p], self.kept[p]) for p, storage in self.formats.items()
         }
-        return _Moved(masters, self._no_wide_updates(), self.state.inner_state)
+        return _Moved(masters, self._no_direct_updates(), self.state.inner_state)
 
     def write(self, moved: _Moved, ran: Flag) -> _Written:
         weights, kept = {}, {}
-        for path, form in self.formats.items():
+        for path, storage in self.formats.items():
             stored = self.weights[path], self.kept[path]
-            weights[path], kept[path] = _write(form, *stored, moved.masters[path], ran)
-        return _Written(weights, kept, moved.wide_updates, moved.inner_state)
+            weights[path], kept[path] = _write(storage, *stored, moved.masters[path], ran)
+        return _Written(weights, kept, moved.direct_updates, moved.inner_state)
 
     def unwritten(self) -> _Written:
         weights = {path: self.weights[path] for path in self.formats}
-        return _Written(weights, self.kept, self._no_wide_updates(), self.state.inner_state)
+        return _Written(weights, self.kept, self._no_direct_updates(), self.state.inner_state)
 
 
 class Masters(NamedTuple):
@@ -180,24 +184,24 @@ class Masters(NamedTuple):
 
     def formats(self, weights: Leaves) -> dict[str, MasterFormat]:
         """The format of each leaf that needs a master."""
-        narrow = {path: x for path, x in weights.items() if is_narrow(x)}
-        misfits.refuse_8_bit_weights(narrow)
-        return {path: FORMATS[self.mode].for_dtype(x.dtype) for path, x in narrow.items()}
+        low_precision = {path: x for path, x in weights.items() if is_low_precision(x)}
+        validation.refuse_8_bit_weights(low_precision)
+        return {path: FORMATS[self.mode].for_dtype(x.dtype) for path, x in low_precision.items()}
 
     def init(self, params: PyTree) -> MasterState:
         weights = trainable(params)
         kept = {
-            path: form.start(weights[path])
-            for path, form in self.formats(weights).items()
-            if form.kept_dtype is not None
+            path: storage.start(weights[path])
+            for path, storage in self.formats(weights).items()
+            if storage.kept_dtype is not None
         }
-        inner_state = self.inner.init(mirror(params, wide_leaves(params)))
+        inner_state = self.inner.init(mirror(params, upcast_leaves(params)))
         if search.find(inner_state, MasterState):
             raise ValueError(
                 f"The optimizer inside {self.who} already keeps masters, and would see float32 "
                 "weights only. Use one wrapper: mixed_precision includes fp32_master."
             )
-        misfits.check_inner(self.who, inner_state)
+        validation.check_inner(self.who, inner_state)
         count = jnp.zeros((), jnp.int32) if FORMATS[self.mode].needs_noise else None
         return MasterState(mirror(params, kept), inner_state, count)
 
@@ -206,7 +210,7 @@ class Masters(NamedTuple):
         checks.state_type(self.who, state, MasterState)
         weights = trainable(checks.required_params(self.who, params))
         counts_steps = state.rounding_count is not None
-        misfits.check_masters(
+        validation.check_masters(
             self.mode, self.formats(weights), weights, state.masters, counts_steps
         )
         leaves = trainable(grads)
@@ -229,7 +233,7 @@ class Masters(NamedTuple):
         step = _Step(self, gradients, extra, state, params)
         stages = Stages(step.move, step.unmoved, step.write, step.unwritten)
         written: _Written = step_if(run, stages, seldom=seldom)
-        updates = written.wide_updates | {
+        updates = written.direct_updates | {
             path: _difference(step.weights[path], new, run) for path, new in written.weights.items()
         }
         count = state.rounding_count
@@ -240,14 +244,20 @@ class Masters(NamedTuple):
 
 
 def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Runs `inner` on float32 masters of the 16-bit weights. It never skips a step.
+    """Runs `inner` on float32 master copies of the 16-bit weights. It never skips a step.
 
     The updates are float32 differences, with which `optax.apply_updates` lands on the rounded
-    masters. Make this the last link: a later one would change updates that the masters have
-    already taken.
+    masters. Put it last in a chain: a later transformation would change updates that the masters
+    have already taken.
 
     Args:
         inner: The optimizer. It sees float32 gradients and weights.
+
+    Returns:
+        An optax gradient transformation, whose state is a `MasterState`. It needs the parameters.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
 
     Examples:
         >>> tx, weights = omp.fp32_master(optax.sgd(2**-10)), jnp.ones(1, jnp.bfloat16)
@@ -260,8 +270,8 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
     def update(
         grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, MasterState]:
-        leaves = {path: widen(x) for path, x in masters.checked(grads, state, params).items()}
-        misfits.refuse_narrowed(state, masters.init, params)
+        leaves = {path: upcast(x) for path, x in masters.checked(grads, state, params).items()}
+        validation.refuse_downcast(state, masters.init, params)
         return masters.update(lambda run: (leaves, None), extra, state, params)
 
     return optax.GradientTransformationExtraArgs(masters.init, update)

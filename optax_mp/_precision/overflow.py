@@ -18,7 +18,9 @@ from optax_mp._numerics.norms import Norm, leaf_norms, total
 class Verdict(NamedTuple):
     overflow: jax.Array
     norm: Norm  # of the unscaled gradients
-    culprits: jax.Array  # for each leaf, its `path_id` if it is not finite, and zero otherwise
+    nonfinite_leaves: (
+        jax.Array
+    )  # for each leaf, its `path_id` if it is not finite, and zero otherwise
 
 
 class Call(NamedTuple):
@@ -30,11 +32,11 @@ class Call(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The skips in all and in a row, and the culprits of the last one."""
+    """The skips in all and in a row, and the leaves at fault in the last one."""
 
     total: jax.Array
     in_a_row: jax.Array
-    culprits: jax.Array
+    nonfinite_leaves: jax.Array
 
 
 def raised(flag: Number | None, axis_name: Hashable | None = None) -> jax.Array:
@@ -64,11 +66,11 @@ def inspect(
     root, unit = total(norms)
     norm = Norm(multiply(root, reciprocal), unit)
     overflow = raised(~jnp.isfinite(norm.value) | raised(found_overflow), axis_name)
-    culprits = jnp.where(jnp.isfinite(norms.root), np.uint32(0), _ids(grads))
-    culprits = culprits if grads else jnp.zeros(1, jnp.uint32)
+    nonfinite_leaves = jnp.where(jnp.isfinite(norms.root), np.uint32(0), _ids(grads))
+    nonfinite_leaves = nonfinite_leaves if grads else jnp.zeros(1, jnp.uint32)
     if axis_name is not None:
-        culprits = lax.pmax(culprits, axis_name)
-    return Verdict(overflow, norm, culprits)
+        nonfinite_leaves = lax.pmax(nonfinite_leaves, axis_name)
+    return Verdict(overflow, norm, nonfinite_leaves)
 
 
 def judge(
@@ -96,19 +98,19 @@ def reported_norm(verdict: Verdict, axis_name: Hashable | None) -> jax.Array:
 
 
 def empty_record(leaves: Leaves) -> Record:
-    culprits = jnp.zeros(max(len(leaves), 1), jnp.uint32)  # Orbax refuses an empty array
-    return Record(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), culprits)
+    nonfinite_leaves = jnp.zeros(max(len(leaves), 1), jnp.uint32)  # Orbax refuses an empty array
+    return Record(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), nonfinite_leaves)
 
 
 def record(old: Record, verdict: Verdict, call: Call) -> Record:
-    if old.culprits.shape != verdict.culprits.shape:
+    if old.nonfinite_leaves.shape != verdict.nonfinite_leaves.shape:
         raise ValueError(
-            f"The state was made for {old.culprits.size} floating leaves, but the gradients have "
-            f"{verdict.culprits.size}. {OTHER_TREE}"
+            f"The state was made for {old.nonfinite_leaves.size} floating leaves, but the "
+            f"gradients have {verdict.nonfinite_leaves.size}. {OTHER_TREE}"
         )
     in_a_row = jnp.where(call.counts, 0, old.in_a_row)
     return Record(
         jnp.where(call.skipped, optax.safe_increment(old.total), old.total),
         jnp.where(call.skipped, optax.safe_increment(in_a_row), in_a_row),
-        jnp.where(call.skipped, verdict.culprits, old.culprits),
+        jnp.where(call.skipped, verdict.nonfinite_leaves, old.nonfinite_leaves),
     )

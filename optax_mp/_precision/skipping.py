@@ -1,4 +1,4 @@
-"""Taking a step or leaving it out, in the form that each compiler makes fast."""
+"""Taking a step or leaving it out, in the way that each compiler makes fast."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,7 +28,7 @@ def step_if(run: jax.Array | None, stages: Stages, *, seldom: bool) -> PyTree:
     if run is None or not is_traced(run):
         taken = run is None or run
         return stages.write(stages.move(None), None) if taken else stages.unwritten()
-    move = jax.jit(stages.move)  # so that the inner optimizer is traced once for both forms
+    move = jax.jit(stages.move)  # so that the inner optimizer is traced once for both platforms
 
     def moved_in_a_branch() -> PyTree:
         # A CPU fuses one output at a time, and updates a state in place only inside a branch.

@@ -9,14 +9,14 @@ import optax
 
 from optax_mp._core import checks, search
 from optax_mp._core.checks import Number
-from optax_mp._core.holdings import Held, Role
 from optax_mp._core.sharding import varying_like
+from optax_mp._core.state_arrays import Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree
-from optax_mp._core.updates import select, trainable, wide_leaves
+from optax_mp._core.updates import select, trainable, upcast_leaves
 from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS
 from optax_mp._numerics.norms import Norm
-from optax_mp._precision import accumulation, misfits, overflow
+from optax_mp._precision import accumulation, overflow, validation
 from optax_mp._precision.loss_scales import SCALERS, DynamicScaleState, unscale
 from optax_mp._precision.master_step import Masters, MasterState
 
@@ -34,8 +34,8 @@ class MixedPrecisionState(NamedTuple):
     skipped_in_a_row: jax.Array
     skipped_leaves: jax.Array
 
-    def holdings(self) -> list[Held]:
-        return [Held(Role.BOOKKEEPING, None, self.skipped_leaves)]
+    def declare_arrays(self) -> list[StateArray]:
+        return [StateArray(Role.BOOKKEEPING, None, self.skipped_leaves)]
 
 
 def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
@@ -68,11 +68,11 @@ def _checked_seed(seed: Any) -> Any:
 
 
 def _taken_weight(extra: dict[str, Any], weighted: bool, length: int) -> jax.Array | None:
-    """The call's weight, taken out of `extra` if it is meant for the window."""
+    """The call's weight, taken out of `extra` if it is meant for the accumulation."""
     if not weighted:
         if length > 1 and "weight" in extra:
             warn(
-                "update got weight=, but the window takes a plain mean and passes it on to the "
+                "update got weight=, but accumulation takes a plain mean and passes it on to the "
                 "inner optimizer. For a weighted mean, give mixed_precision weighted=True."
             )
         return None
@@ -95,32 +95,42 @@ def mixed_precision(
     seed: int = 0,
     accumulator_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Runs `inner` in float32 on unscaled gradients, and skips a step that overflows, exactly.
+    """Trains 16-bit weights with any optimizer: master weights, loss scaling and accumulation.
 
-    A call overflows if a gradient is inf or NaN, if the unscaled norm is beyond float32, or if
-    `update` is passed `found_overflow=True`. The weights, the masters and the state of `inner`
-    then stay bit for bit. Make this the last link: a later one would change updates that the
-    masters have already taken.
+    `inner` runs in float32 on unscaled gradients. A call overflows if a gradient is inf or NaN, if
+    the unscaled norm is beyond float32, or if `update` is passed `found_overflow=True`. The step is
+    then skipped: the weights, the masters and the state of `inner` stay bit for bit. Put it last in
+    a chain: a later transformation would change updates that the masters have already taken.
 
     `update` also takes two flags. `skip_step` skips in the same way, but leaves the loss scale
-    alone. `close_window` closes the window of `accumulate` on this call. Other extra arguments go
-    on to `inner`.
+    alone. `close_window` ends the gradient accumulation early, and takes the optimizer step on this
+    call. Other extra arguments go on to `inner`.
 
     Args:
         inner: The optimizer, with any clipping in front of it.
-        loss_scale: What `static_loss_scale` or `dynamic_loss_scale` returns.
-        master: "full" keeps a float32 copy of each 16-bit leaf. "remainder" keeps the same value
-            in 16 more bits (bfloat16 only; float16 leaves keep a full copy). "stochastic" keeps
-            nothing, and rounds without bias.
-        accumulate: Run `inner` on every such call, on the mean of the finite gradients since the
-            last. None is 1.
-        weighted: Each call passes `weight=`, such as its number of tokens, and `inner` gets the
-            weighted mean. A call of weight 0 adds nothing, and is no overflow.
+        loss_scale: What `static_loss_scale` or `dynamic_loss_scale` returns. float16 needs one, and
+            bfloat16 doesn't.
+        master: How the master weights are stored. "full" keeps a float32 copy of each 16-bit leaf.
+            "remainder" keeps the same value in 16 more bits (bfloat16 only; float16 leaves keep a
+            full copy). "stochastic" keeps nothing, and rounds the weights stochastically.
+        accumulate: The number of micro-batches in one optimizer step. `inner` gets the mean of
+            their finite gradients, and the other calls return zero updates. None is 1.
+        weighted: Whether each call passes `weight=`, such as its number of tokens, so that `inner`
+            gets the weighted mean. A call of weight 0 adds nothing, and is no overflow.
         axis_name: Under `pmap` or `shard_map`, the axis whose devices skip together. Gradients
             are not averaged.
         seed: Seeds stochastic rounding.
         accumulator_dtype: bfloat16 keeps the accumulated gradient in 2 bytes a parameter, rounded
             stochastically. None is float32.
+
+    Returns:
+        An optax gradient transformation, whose state is a `MixedPrecisionState`. It needs the
+        parameters, and its updates need `optax.apply_updates`.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
+
+        Zamirai et al., Revisiting BFloat16 Training, 2020: <https://arxiv.org/abs/2010.06192>
 
     Examples:
         >>> tx = omp.mixed_precision(optax.sgd(0.5), loss_scale=omp.dynamic_loss_scale(8))
@@ -141,17 +151,17 @@ def mixed_precision(
     )
     scaler = None if loss_scale is None else _checked_scaler(loss_scale)
     length = checks.count("accumulate", checks.static("accumulate", accumulate, 1))
-    has_window = length > 1 or weighted
+    accumulates = length > 1 or weighted
     mean_dtype = accumulation.checked_dtype(accumulator_dtype)
 
     def init(params: PyTree) -> MixedPrecisionState:
         master_state = masters.init(params)
         _refuse_inner_scalers(master_state.inner_state, scaler is not None)
-        misfits.warn_of_frozen_groups(master_state.inner_state)
+        validation.warn_of_frozen_groups(master_state.inner_state)
         state = MixedPrecisionState(
             master_state,
             None if scaler is None else scaler.init(()),
-            accumulation.empty(params, weighted, mean_dtype) if has_window else None,
+            accumulation.empty(params, weighted, mean_dtype) if accumulates else None,
             jnp.zeros((), jnp.float32),
             *overflow.empty_record(trainable(params)),
         )
@@ -164,7 +174,7 @@ def mixed_precision(
             state.window_state is not None,
             isinstance(state.window_state, accumulation.WeightedWindowState),
         )
-        if made_with != (scaler is not None, has_window, bool(weighted)):
+        if made_with != (scaler is not None, accumulates, bool(weighted)):
             raise ValueError(
                 "The state was made with another loss_scale, accumulate or weighted. "
                 + _START_AGAIN
@@ -181,7 +191,7 @@ def mixed_precision(
     ) -> tuple[PyTree, MixedPrecisionState]:
         check_state(state)
         leaves = masters.checked(grads, state.master_state, params)
-        misfits.refuse_narrowed(state, init, params)
+        validation.refuse_downcast(state, init, params)
         window = state.window_state
         if window is not None and not accumulation.has_dtype(window, mean_dtype):
             raise ValueError(f"The state was made with another accumulator_dtype. {_START_AGAIN}")
@@ -206,13 +216,13 @@ def mixed_precision(
 
         def gradients(run: jax.Array | None) -> tuple[Leaves, Norm | None]:
             if window is not None:
-                return wide_leaves(window.mean_gradient), None
+                return upcast_leaves(window.mean_gradient), None
             # A step that is computed and then dropped gets zeros, so its derivative is no NaN.
             norm = Norm(select(run, verdict.norm.root, 0), verdict.norm.unit)
             return unscale(leaves, scale, run), norm
 
         updates, master_state = masters.update(
-            gradients, extra, state.master_state, params, run, seldom=has_window
+            gradients, extra, state.master_state, params, run, seldom=accumulates
         )
         scale_state = state.scale_state
         if scaler is not None:  # given no gradients, it only moves the scale

@@ -40,7 +40,7 @@ def _on_host(field: PyTree) -> np.ndarray:
 
 
 def _records(state: PyTree) -> list[jax.Array]:
-    """The lists of culprits to believe."""
+    """The lists of leaves at fault that can be believed."""
     of_wrappers = [x.skipped_leaves for x in search.find(state, MixedPrecisionState)]
     scalers = bare_scalers(state)
     if not of_wrappers and not scalers:
@@ -48,7 +48,7 @@ def _records(state: PyTree) -> list[jax.Array]:
             "Nothing in this optimizer looks for overflows. Wrap it in mixed_precision, or put "
             "dynamic_loss_scale first in its chain."
         )
-    # A scaler that is a link of its own sees the gradients before it fills them with NaN.
+    # A scaler of its own in the chain sees the gradients before it fills them with NaN.
     of_scalers = [x.overflowed_leaves for x in scalers if _on_host(x.overflows_total).any()]
     return of_scalers or of_wrappers
 
@@ -74,14 +74,15 @@ def _check_masters_were_masters(state: PyTree, params: PyTree) -> None:
 
 
 def last_overflow(state: Any, params: PyTree) -> list[str]:
-    """The paths of the leaves whose gradients were not finite at the most recent overflow.
-
-    The list is empty if there has been none, or if it came from `found_overflow`, `skip_step` or
-    a norm beyond float32.
+    """Tells which leaves' gradients were inf or NaN at the most recent overflow.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The parameters, for their paths.
+
+    Returns:
+        The paths, such as `"dense/kernel"`. The list is empty if there has been no overflow, or if
+        it came from `found_overflow`, `skip_step` or a norm beyond float32.
 
     Examples:
         >>> tx, params = omp.mixed_precision(optax.sgd(0.1)), {"a": 1.0, "b": 1.0}
@@ -90,15 +91,15 @@ def last_overflow(state: Any, params: PyTree) -> list[str]:
         ['b']
     """
     state = search.optimizer_state(state)
-    culprits = {number for record in _records(state) for number in _on_host(record).ravel()}
-    culprits.discard(0)
+    nonfinite_leaves = {number for record in _records(state) for number in _on_host(record).ravel()}
+    nonfinite_leaves.discard(0)
     numbers = {path: path_id(path) for path in trainable(optimized_part(state, params))}
-    if culprits - set(numbers.values()):
+    if nonfinite_leaves - set(numbers.values()):
         raise ValueError(
             "The state records an overflow in a leaf that params doesn't have. Pass the "
             "parameters that the state was made for."
         )
-    return [path for path, number in numbers.items() if number in culprits]
+    return [path for path, number in numbers.items() if number in nonfinite_leaves]
 
 
 def _advice(scale: float | None, dynamic: bool) -> str:
@@ -125,13 +126,17 @@ def _advice(scale: float | None, dynamic: bool) -> str:
 def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None:
     """Raises `TrainingStalled` if the last `max_skipped_in_a_row` calls were all skipped.
 
-    The message has the scale, the leaves at fault and what to try. Like `scale_loss`, it also
-    checks the order of the links. Call it every few hundred steps, as it waits for the device.
+    The message has the scale, the leaves at fault and what to try. It also checks the order of the
+    transformations in the chain. Call it every few hundred steps, outside `jit`, as it waits for
+    the device.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The parameters, for their paths.
         max_skipped_in_a_row: The number of skips that counts as a stall.
+
+    Returns:
+        Nothing, if the run is still moving.
 
     Examples:
         >>> tx, params = omp.mixed_precision(optax.sgd(0.1)), {"w": 1.0}

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from optax_mp._core import checks
-from optax_mp._core.holdings import Role, holdings, strangers
+from optax_mp._core.state_arrays import Role, classify_arrays, undeclared_classes
 from optax_mp._core.tables import Report, Table
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
@@ -64,6 +64,9 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
             the scalars and `MultiSteps`' accumulator as the rest.
         params: Arrays, or the result of `jax.eval_shape`.
 
+    Returns:
+        A `MemoryReport`, which prints as a table. Gradients and activations are not counted.
+
     Examples:
         >>> weights = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
         >>> tx = omp.mixed_precision(omp.adamw(1e-3, moments="int8"), master="stochastic")
@@ -71,7 +74,7 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
         4.1
     """
     state = jax.eval_shape(checks.transformation("tx", tx).init, params)
-    held = holdings(state, trainable(params))
+    held = classify_arrays(state, trainable(params))
 
     def bytes_of(role: Role) -> int:
         listed = [x for x in jax.tree.leaves(state) if id(x) in held]
@@ -79,5 +82,8 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
 
     masters, moments = bytes_of(Role.MASTER), bytes_of(Role.MOMENT)
     count = sum(x.size for x in trainable(params).values())
-    rest, undeclared = _bytes(state) - masters - moments, strangers(state, trainable(params))
+    rest, undeclared = (
+        _bytes(state) - masters - moments,
+        undeclared_classes(state, trainable(params)),
+    )
     return MemoryReport(count, _bytes(params), masters, moments, rest, tuple(undeclared))

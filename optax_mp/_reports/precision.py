@@ -36,10 +36,10 @@ class Risk(NamedTuple):
     kind: str
 
 
-def _product(found: graph.Product) -> Product:
+def _product(found: graph.Matmul) -> Product:
     equation = found.equation
-    left, right, result = (x.name for x in jaxprs.product_dtypes(equation))
-    kind = jaxprs.PRODUCTS[jaxprs.name(equation)]
+    left, right, result = (x.name for x in jaxprs.matmul_dtypes(equation))
+    kind = jaxprs.MATMULS[jaxprs.name(equation)]
     product = Product(jaxprs.source_line(equation), kind, (left, right, result), found.operations)
     product.rule = found.marks[-1] if found.marks else ""
     product.weight, product.scope, product.line, _ = found.names()
@@ -79,7 +79,7 @@ class PrecisionReport(Report):
     risks: list[Risk]
 
     def share(self, dtype: Any) -> float:
-        """The share of the products' arithmetic that has an operand in `dtype`."""
+        """The share of the matmuls' and convolutions' arithmetic that has an operand in `dtype`."""
         name = jnp.dtype(dtype).name
         return sum(x.operations for x in self.products if name in x.dtypes[:2]) / self._total()
 
@@ -97,15 +97,16 @@ class PrecisionReport(Report):
             share = f"{x.operations / total:.1%}"
             rows.append((x.line, x.weight, x.scope, x.kind, dtypes, x.rule, share))
         summary = (
-            f"{len(self.products):,} products, with {self.share(jnp.float32):.1%} of their "
-            f"arithmetic in float32; {len(self.risks):,} float16 operations may overflow"
+            f"{len(self.products):,} matmuls and convolutions, with "
+            f"{self.share(jnp.float32):.1%} of their arithmetic in float32; "
+            f"{len(self.risks):,} float16 operations may overflow"
         )
         header = "line", "weight", "scope", "what", "dtypes", "rule", "share"
         return Table("Precision", header, rows, summary).without_empty_columns()
 
 
 def precision_report(fn: Callable, *args: Any, **kwargs: Any) -> PrecisionReport:
-    """Traces `fn(*args, **kwargs)`, and lists its products and its risky float16 operations.
+    """Traces `fn(*args, **kwargs)`, and lists its matmuls and its risky float16 operations.
 
     Nothing runs. For the backward pass too, pass `jax.grad(fn)`.
 
@@ -124,6 +125,6 @@ def precision_report(fn: Callable, *args: Any, **kwargs: Any) -> PrecisionReport
         >>> omp.precision_report(omp.autocast(jnp.dot), x, weights).share(jnp.float32)
         0.0
     """
-    with tracing(fn, args, kwargs, widen=False) as traced:
+    with tracing(fn, args, kwargs, upcast=False) as traced:
         call = traced.graph()
-    return PrecisionReport(list(map(_product, call.products)), list(_risks(call)))
+    return PrecisionReport(list(map(_product, call.matmuls)), list(_risks(call)))

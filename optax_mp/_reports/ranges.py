@@ -134,6 +134,9 @@ def range_report(
         dtype: The dtype that they are meant to fit.
         scale: The loss scale to try.
 
+    Returns:
+        A `RangeReport`, which prints as a table, suggests a loss scale and draws a plot.
+
     Examples:
         >>> report = omp.range_report({"w": jnp.array([1e-9, 1e-3, 0.0])})
         >>> report.underflow, report.suggested_scale == 2**22

@@ -10,15 +10,22 @@ import numpy as np
 
 from optax_mp._core import checks, search
 from optax_mp._core.dtypes import is_inexact
-from optax_mp._core.holdings import Held, Plain, Portable, Role, holdings, with_arrays
 from optax_mp._core.sharding import copied_to, on_device
+from optax_mp._core.state_arrays import (
+    Plain,
+    Portable,
+    Role,
+    StateArray,
+    classify_arrays,
+    with_arrays,
+)
 from optax_mp._core.trees import Leaves, PyTree, by_path, replace
 from optax_mp._core.updates import trainable
 from optax_mp._core.warn import warn
 from optax_mp._formats import masters
 from optax_mp._state import pairing
 from optax_mp._state.matching import optimized_part
-from optax_mp._state.optax_states import looks_like_adamax, speaker
+from optax_mp._state.optax_states import adapter, looks_like_adamax
 from optax_mp._state.weights import masters_of
 
 
@@ -33,7 +40,7 @@ def _refilled(node: Any, filled: Any) -> Any:
 
 
 def _check_meaning(path: str, old: Any, new: Any) -> None:
-    """Floats can become other floats. A code means something only in its own dtype."""
+    """Floats can become other floats. A quantized value means something only in its own dtype."""
     old_dtype, new_dtype = (getattr(x, "dtype", np.dtype(type(x))) for x in (old, new))
     if old_dtype == new_dtype or (is_inexact(old) and is_inexact(new)):
         return
@@ -52,30 +59,30 @@ def _adopted(master: jax.Array, weight: jax.Array, like: jax.Array) -> Any:
 
 @dataclasses.dataclass
 class _Carrier:
-    """Fills one new link at a time. `sources` are the old links of its family, best last."""
+    """Fills one new substate at a time. `sources` are the old ones of its family, best last."""
 
     old_weights: Leaves
     weights: Leaves
     masters: Leaves
-    is_link: Callable[[Any], bool]
+    is_substate: Callable[[Any], bool]
 
     def __post_init__(self) -> None:
         shapes = {path: x.shape for path, x in self.weights.items()}
         self.surviving = {p for p, x in self.old_weights.items() if shapes.get(p) == x.shape}
         self.same_tree = len(self.surviving) == len(self.old_weights) == len(self.weights)
 
-    def fill(self, link: Any, counterpart: Any, sources: list[Any]) -> Any:
-        if counterpart is not None and hasattr(link, "check_continues"):
-            link.check_continues(counterpart)
-        link = with_arrays(link, self._from_masters)
-        if sources and isinstance(speaker(link), Portable):
-            link = self._fill_encoded(link, sources)
+    def fill(self, substate: Any, counterpart: Any, sources: list[Any]) -> Any:
+        if counterpart is not None and hasattr(substate, "check_continues"):
+            substate.check_continues(counterpart)
+        substate = with_arrays(substate, self._from_masters)
+        if sources and isinstance(adapter(substate), Portable):
+            substate = self._fill_encoded(substate, sources)
         for source in sources:
-            if speaker(link) is link and speaker(source) is source:
-                link = self._copy_fields(link, source, with_scalars=source is counterpart)
-        return link
+            if adapter(substate) is substate and adapter(source) is source:
+                substate = self._copy_fields(substate, source, with_scalars=source is counterpart)
+        return substate
 
-    def _from_masters(self, held: Held) -> Any:
+    def _from_masters(self, held: StateArray) -> Any:
         """A new master. An average starts from the masters too, unless an old one follows."""
         if held.role not in (Role.MASTER, Role.AVERAGE) or held.owner is None:
             return None
@@ -90,11 +97,11 @@ class _Carrier:
         master = copied_to(self.masters[path].astype(jnp.float32), weight[path], cast=False)
         return copied_to(_adopted(master, weight[path], array), array)
 
-    def _fill_encoded(self, link: Any, sources: list[Any]) -> Any:
-        steps, leaves = speaker(link).to_plain(self.weights)
+    def _fill_encoded(self, substate: Any, sources: list[Any]) -> Any:
+        steps, leaves = adapter(substate).to_plain(self.weights)
         for source in sources:
-            steps, old = speaker(source).to_plain(self.old_weights)
-            if type(source) is not type(link) and looks_like_adamax(source):
+            steps, old = adapter(source).to_plain(self.old_weights)
+            if type(source) is not type(substate) and looks_like_adamax(source):
                 warn(
                     "The old moments look like Adamax's, which mean something else than Adam's, "
                     "so the new ones start from zero. If they are Adam's after all, carry them "
@@ -102,28 +109,30 @@ class _Carrier:
                 )
                 continue
             leaves |= {p: x for p, x in old.items() if p in leaves and p in self.surviving}
-        return _refilled(link, speaker(link).from_plain(self.weights, Plain(steps, leaves)))
+        return _refilled(substate, adapter(substate).from_plain(self.weights, Plain(steps, leaves)))
 
-    def own_arrays(self, link: Any) -> dict[str, Any]:
-        """By path, without those of the links inside it."""
-        without_links = jax.tree.map(
-            lambda x: None if self.is_link(x) else x, link._asdict(), is_leaf=self.is_link
+    def own_arrays(self, substate: Any) -> dict[str, Any]:
+        """By path, without those of the substates inside it."""
+        own = jax.tree.map(
+            lambda x: None if self.is_substate(x) else x,
+            substate._asdict(),
+            is_leaf=self.is_substate,
         )
-        return by_path(without_links)
+        return by_path(own)
 
-    def _copy_fields(self, link: Any, source: Any, with_scalars: bool) -> Any:
-        """`link` with the arrays of `source` that it shares by path and shape."""
-        old_arrays, held = self.own_arrays(source), holdings(link, self.weights)
+    def _copy_fields(self, substate: Any, source: Any, with_scalars: bool) -> Any:
+        """`substate` with the arrays of `source` that it shares by path and shape."""
+        old_arrays, held = self.own_arrays(source), classify_arrays(substate, self.weights)
         copies = {}
-        for path, new in self.own_arrays(link).items():
+        for path, new in self.own_arrays(substate).items():
             if path in old_arrays and self._continues(path, held.get(id(new)), with_scalars):
                 old = old_arrays[path]
                 if np.shape(old) == np.shape(new):
                     _check_meaning(path, old, new)
                     copies[path] = copied_to(old, new)
-        return replace(link, copies)
+        return replace(substate, copies)
 
-    def _continues(self, path: str, held: Held | None, with_scalars: bool) -> bool:
+    def _continues(self, path: str, held: StateArray | None, with_scalars: bool) -> bool:
         if held is None:
             return with_scalars
         if held.encoded or held.role in (Role.MASTER, Role.BOOKKEEPING):
@@ -137,15 +146,15 @@ class _Carrier:
             )
         return with_scalars and self.same_tree
 
-    def warn_if_lost(self, old_link: Any) -> None:
-        """For an old link that no new one continues."""
-        held = holdings(old_link, self.old_weights)
-        arrays = [x for x in self.own_arrays(old_link).values() if id(x) in held]
+    def warn_if_lost(self, old_substate: Any) -> None:
+        """For an old substate that no new one continues."""
+        held = classify_arrays(old_substate, self.old_weights)
+        arrays = [x for x in self.own_arrays(old_substate).values() if id(x) in held]
         if any(held[id(x)].role is Role.MOMENT and x.any() for x in arrays):
             warn(
-                f"Nothing in new_state can take the moments of the old {type(old_link).__name__}, "
-                "so they are not carried over. To keep them, stay with that optimizer; if the "
-                "change is meant, give the new one a short warm-up."
+                "Nothing in new_state can take the moments of the old "
+                f"{type(old_substate).__name__}, so they are not carried over. To keep them, stay "
+                "with that optimizer; if the change is meant, give the new one a short warm-up."
             )
 
 
@@ -166,12 +175,13 @@ def _checked_state(name: str, state: Any, params: PyTree) -> PyTree:
 
 
 def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: PyTree) -> Any:
-    """`new_state`, with all that it can take from `old_state`. It runs outside `jit`.
+    """Fills a fresh optimizer state from an old one, after the parameters or the optimizer changed.
 
-    That is the loss scale, the counts and schedules, and the masters, moments and averages of
+    It carries the loss scale, the counts and schedules, and the masters, moments and averages of
     every leaf whose path and shape still match. The two may differ in `master`, `moments` and
     packing, and either may be the state of `optax.adamw`. In this package's Adam, a new leaf then
-    steps as it would under a fresh optimizer. The schedule of a new link or group starts at zero.
+    steps as it would under a fresh optimizer. The schedule of a new transformation or group starts
+    at zero. It warns of moments that it can't carry. Call it outside `jit`.
 
     Args:
         old_state: The state so far, or a `TrainState` or `nnx.Optimizer` that holds it.
@@ -179,6 +189,9 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
         new_state: A fresh state of the new optimizer, made from `new_params`.
         new_params: The parameters from now on. A master is taken over only where the new weight
             is still its rounding.
+
+    Returns:
+        A state like `new_state`, to go on with.
 
     Examples:
         >>> tx, old = omp.adamw(0.1), {"body": jnp.ones(2)}
@@ -191,22 +204,22 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
     new = _checked_state("new_state", new_state, new_params)
     old_weights = trainable(optimized_part(old, old_params))
     weights = trainable(optimized_part(new, new_params))
-    is_link = pairing.link_test([old, new], [old_params, new_params])
-    carrier = _Carrier(old_weights, weights, masters_of(old, old_weights), is_link)
-    old_links = pairing.links_of(old, old_weights, is_link)
-    new_links = pairing.links_of(new, weights, is_link)
-    counterparts = iter(pairing.counterparts(old_links, new_links))
-    families = {link.family for link in new_links}
-    for link in old_links:
-        if link.family not in families:
-            carrier.warn_if_lost(link.state)
+    is_substate = pairing.substate_test([old, new], [old_params, new_params])
+    carrier = _Carrier(old_weights, weights, masters_of(old, old_weights), is_substate)
+    old_substates = pairing.substates_of(old, old_weights, is_substate)
+    new_substates = pairing.substates_of(new, weights, is_substate)
+    counterparts = iter(pairing.counterparts(old_substates, new_substates))
+    families = {substate.family for substate in new_substates}
+    for substate in old_substates:
+        if substate.family not in families:
+            carrier.warn_if_lost(substate.state)
 
-    def carry(link: Any) -> Any:
-        if not is_link(link):
-            return link
+    def carry(substate: Any) -> Any:
+        if not is_substate(substate):
+            return substate
         counterpart = next(counterparts)
-        sources = pairing.sources(counterpart, old_links)
-        return carrier.fill(link, counterpart and counterpart.state, sources)
+        sources = pairing.sources(counterpart, old_substates)
+        return carrier.fill(substate, counterpart and counterpart.state, sources)
 
     filled = search.map_records(carry, _expanded(new_state))
     return _refilled(new_state, filled)

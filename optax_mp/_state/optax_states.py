@@ -1,4 +1,4 @@
-"""Speaking for the states of optax's Adam and Lion, so that a run can move to ours and back."""
+"""Adapters for the states of optax's Adam and Lion, so that a run can move to ours and back."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._core.fields import unboxed
-from optax_mp._core.holdings import Plain
+from optax_mp._core.state_arrays import Plain
 from optax_mp._core.trees import Leaves, by_path, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.adam_store import History
@@ -42,12 +42,12 @@ class _Lion(NamedTuple):
         return optax.ScaleByLionState(plain.steps, replace(self.state.mu, plain.leaves))
 
 
-_SPEAKERS = {optax.ScaleByAdamState: _Adam, optax.ScaleByLionState: _Lion}
+_ADAPTERS = {optax.ScaleByAdamState: _Adam, optax.ScaleByLionState: _Lion}
 
 
-def speaker(state: Any) -> Any:
-    """What answers for `state`: mostly the state itself."""
-    return _SPEAKERS[type(state)](state) if type(state) in _SPEAKERS else state
+def adapter(state: Any) -> Any:
+    """An adapter for `state`, or the state itself if it needs none."""
+    return _ADAPTERS[type(state)](state) if type(state) in _ADAPTERS else state
 
 
 def looks_like_adamax(state: Any) -> bool:

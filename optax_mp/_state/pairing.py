@@ -1,4 +1,7 @@
-"""Which link of an old optimizer state each link of a new one continues."""
+"""Which substate of an old optimizer state each substate of a new one continues.
+
+A substate is the state of one transformation in the chain.
+"""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -8,16 +11,16 @@ import jax
 import optax
 
 from optax_mp._core import search
-from optax_mp._core.holdings import declared, owner_by_path
+from optax_mp._core.state_arrays import declared, owner_by_path
 from optax_mp._core.trees import Leaves, PyTree, by_path
 from optax_mp._core.warn import warn
-from optax_mp._state.optax_states import speaker
+from optax_mp._state.optax_states import adapter
 
 
-class Link(NamedTuple):
+class Substate(NamedTuple):
     state: Any
     group: tuple  # its `optax.partition` labels
-    neighbours: tuple  # the families of the links in its own chain
+    neighbours: tuple  # the families of the substates in its own chain
     leaves: frozenset[str]  # the parameters that its group is known to train
 
     @property
@@ -26,8 +29,8 @@ class Link(NamedTuple):
 
 
 def family(state: Any) -> Any:
-    """What links that can continue each other have in common."""
-    says = getattr(speaker(state), "family", None)
+    """What substates that can continue each other have in common."""
+    says = getattr(adapter(state), "family", None)
     return says() if callable(says) else type(state)
 
 
@@ -36,54 +39,62 @@ def _trained(group_state: PyTree, weights: Leaves) -> frozenset[str]:
     return frozenset(filter(None, owners + [held.owner for held in declared(group_state)]))
 
 
-def links_of(state: PyTree, weights: Leaves, is_link: Callable[[Any], bool]) -> list[Link]:
-    """The links of `state`, in the order in which `search.map_records` meets them."""
+def substates_of(
+    state: PyTree, weights: Leaves, is_substate: Callable[[Any], bool]
+) -> list[Substate]:
+    """The substates of `state`, in the order in which `search.map_records` meets them."""
 
     def is_stop(node: Any) -> bool:
-        return is_link(node) or type(node) is tuple
+        return is_substate(node) or type(node) is tuple
 
-    def visit(tree: PyTree, group: tuple, neighbours: tuple, leaves: frozenset) -> Iterator[Link]:
+    def visit(
+        tree: PyTree, group: tuple, neighbours: tuple, leaves: frozenset
+    ) -> Iterator[Substate]:
         for node in jax.tree.leaves(tree, is_leaf=is_stop):
-            if is_link(node):
-                yield Link(node, group, neighbours, leaves)
+            if is_substate(node):
+                yield Substate(node, group, neighbours, leaves)
             if isinstance(node, optax.PartitionState):
                 for label, inner in sorted(node.inner_states.items()):
                     yield from visit(inner, (*group, label), (), _trained(inner, weights))
             elif is_stop(node):
-                around = neighbours if is_link(node) else tuple(map(family, node))
+                around = neighbours if is_substate(node) else tuple(map(family, node))
                 yield from visit(list(node), group, around, leaves)
 
     return list(visit(state, (), (), frozenset(weights)))
 
 
-def _old_group(link: Link, kin: list[Link]) -> list[Link]:
-    """Of the old links of the same family, those in the group that `link`'s group continues."""
-    if same := [old for old in kin if old.group == link.group]:
+def _old_group(substate: Substate, kin: list[Substate]) -> list[Substate]:
+    """Of the old substates of the same family, those in the group that this one's continues."""
+    if same := [old for old in kin if old.group == substate.group]:
         return same
-    nearest = max(kin, key=lambda old: len(old.leaves & link.leaves))
-    if nearest.leaves & link.leaves or not link.group or link.family == "loss scale":
+    nearest = max(kin, key=lambda old: len(old.leaves & substate.leaves))
+    if nearest.leaves & substate.leaves or not substate.group or substate.family == "loss scale":
         return [old for old in kin if old.group == nearest.group]
-    if not link.leaves and "count" in link.state._fields:
+    if not substate.leaves and "count" in substate.state._fields:
         warn(
-            f"The state doesn't show which leaves the new group {link.group[-1]!r} trains, so its "
-            "schedule starts at zero. To go on instead, give it the label of an old group, or set "
-            "its count with optax.tree.set."
+            f"The state doesn't show which leaves the new group {substate.group[-1]!r} trains, so "
+            "its schedule starts at zero. To go on instead, give it the label of an old group, or "
+            "set its count with optax.tree.set."
         )
     return []
 
 
-def counterparts(old_links: list[Link], new_links: list[Link]) -> list[Link | None]:
-    """For each new link the old one that it continues, or None if it is new."""
+def counterparts(
+    old_substates: list[Substate], new_substates: list[Substate]
+) -> list[Substate | None]:
+    """For each new substate the old one that it continues, or None if it is new."""
     alike = collections.defaultdict(list)
-    for index, link in enumerate(new_links):
-        alike[link.group, link.family].append(index)
-    found: list[Link | None] = [None] * len(new_links)
+    for index, substate in enumerate(new_substates):
+        alike[substate.group, substate.family].append(index)
+    found: list[Substate | None] = [None] * len(new_substates)
     for (_, kind), indices in alike.items():
-        kin = [old for old in old_links if old.family == kind]
-        free = _old_group(new_links[indices[0]], kin) if kin else []
-        if len(free) != len(indices):  # a link was added or removed: an unchanged chain goes first
+        kin = [old for old in old_substates if old.family == kind]
+        free = _old_group(new_substates[indices[0]], kin) if kin else []
+        if len(free) != len(
+            indices
+        ):  # a substate was added or removed: an unchanged chain goes first
             for index in indices:
-                neighbours = new_links[index].neighbours
+                neighbours = new_substates[index].neighbours
                 same = (i for i, old in enumerate(free) if old.neighbours == neighbours)
                 if (place := next(same, None)) is not None:
                     found[index] = free.pop(place)
@@ -92,16 +103,16 @@ def counterparts(old_links: list[Link], new_links: list[Link]) -> list[Link | No
     return found
 
 
-def sources(counterpart: Link | None, old_links: list[Link]) -> list[Any]:
-    """The old states that may have this link's leaves, as a leaf may change groups. Best last."""
+def sources(counterpart: Substate | None, old_substates: list[Substate]) -> list[Any]:
+    """The old states that may have its leaves, as a leaf may change groups. Best last."""
     if counterpart is None:
         return []
-    kin = [old for old in old_links if old.family == counterpart.family]
+    kin = [old for old in old_substates if old.family == counterpart.family]
     return [*(old.state for old in kin if old.group != counterpart.group), counterpart.state]
 
 
-def link_test(states: PyTree, params: PyTree) -> Callable[[Any], bool]:
-    """Tells a link's state from a NamedTuple that holds parameters, or a part of what one holds."""
+def substate_test(states: PyTree, params: PyTree) -> Callable[[Any], bool]:
+    """Tells a substate from a NamedTuple that holds parameters, or a part of what one holds."""
     parts = [held.arrays for held in declared(states)]
     others = {type(record) for _, record in search.walk([params, parts])}
     return lambda node: search.is_record(node) and type(node) not in others

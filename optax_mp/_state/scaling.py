@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_mp._core.dtypes import is_inexact, multiply, widen
+from optax_mp._core.dtypes import is_inexact, multiply, upcast
 from optax_mp._core.search import optimizer_state
 from optax_mp._core.trees import PyTree, replace
 from optax_mp._core.updates import trainable
@@ -20,16 +20,22 @@ def _scaled(loss: jax.typing.ArrayLike, scale: jax.Array | None) -> tuple[jax.Ar
             f"loss must be a floating array, but got {getattr(loss, 'dtype', type(loss))}. If "
             "the loss function also returns auxiliary values, scale the loss alone."
         )
-    wide = widen(jnp.asarray(loss) if is_inexact(loss) else jnp.asarray(loss, jnp.float32))
-    return wide, wide if scale is None else multiply(wide, jax.lax.stop_gradient(scale))
+    exact = upcast(jnp.asarray(loss) if is_inexact(loss) else jnp.asarray(loss, jnp.float32))
+    return exact, exact if scale is None else multiply(exact, jax.lax.stop_gradient(scale))
 
 
 def scale_loss(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
-    """`loss` times the current scale, in float32. Without a scaler in `state` the scale is 1.
+    """Multiplies `loss` by the current loss scale. Without a scaler in `state` the scale is 1.
 
     Args:
         loss: The loss.
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        The scaled loss, in float32.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
 
     Examples:
         >>> omp.scale_loss(jnp.float16(3), omp.dynamic_loss_scale().init(()))
@@ -39,19 +45,27 @@ def scale_loss(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
 
 
 def scale_gradient(loss: jax.typing.ArrayLike, state: Any) -> jax.Array:
-    """Like `scale_loss`, but scales the derivative alone: the value stays the true loss.
+    """Multiplies the gradient of `loss` by the current loss scale, and leaves its value true.
+
+    Call it inside the function that you differentiate. Without a scaler in `state` the scale is 1.
 
     Args:
         loss: The loss.
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        The true loss in float32, whose gradient is scaled.
+
+    References:
+        Micikevicius et al., Mixed Precision Training, 2018: <https://arxiv.org/abs/1710.03740>
 
     Examples:
         >>> state = omp.static_loss_scale(8.0).init(())
         >>> print(*jax.value_and_grad(lambda x: omp.scale_gradient(x * x, state))(3.0))
         9.0 48.0
     """
-    wide, scaled = _scaled(loss, check_wiring(optimizer_state(state)))
-    return straight_through(scaled, wide)
+    exact, scaled = _scaled(loss, check_wiring(optimizer_state(state)))
+    return straight_through(scaled, exact)
 
 
 def unscale(grads: PyTree, state: Any) -> PyTree:
@@ -62,6 +76,9 @@ def unscale(grads: PyTree, state: Any) -> PyTree:
     Args:
         grads: Gradients of a loss that was scaled by `state`.
         state: That state, from before the update, or a `TrainState` or `nnx.Optimizer` with it.
+
+    Returns:
+        A tree like `grads`, divided by the loss scale, in float32.
 
     Examples:
         >>> omp.unscale(jnp.array([512], jnp.float16), omp.static_loss_scale(1024.0).init(()))

@@ -5,7 +5,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_mp._core import checks
-from optax_mp._core.holdings import holdings
+from optax_mp._core.state_arrays import classify_arrays
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.warn import warn
 
@@ -15,15 +15,18 @@ _LEAST_MOVED = 8192  # elements; a smaller array isn't worth a transfer
 def state_shardings(
     tx: optax.GradientTransformation, params: PyTree, *, memory_kind: str | None = None
 ) -> PyTree:
-    """A tree of shardings like `tx.init(params)`. Nothing is allocated.
+    """Tells how to shard an optimizer's state like its weights. Nothing is allocated.
 
-    Masters, moments and accumulators shard like their weights, and the rest is replicated. Pass
-    it as `out_shardings` of a jitted `init`, to `jax.device_put`, or to a checkpoint library.
+    Masters, moments and accumulators shard like their weights, and the rest is replicated. Pass the
+    result as `out_shardings` of a jitted `init`, to `jax.device_put`, or to a checkpoint library.
 
     Args:
         tx: Any optimizer.
         params: Arrays, or `jax.ShapeDtypeStruct`s with shardings.
         memory_kind: Where the large arrays lie. "pinned_host" keeps them off the device.
+
+    Returns:
+        A tree like `tx.init(params)`, with a sharding for each array.
 
     Examples:
         >>> tx, params = omp.fp32_master(omp.adamw(1e-3)), jnp.ones(8, jnp.bfloat16)
@@ -43,7 +46,7 @@ def state_shardings(
     on_mesh = [s for s in shardings if isinstance(s, NamedSharding)]
     everywhere = NamedSharding(on_mesh[0].mesh, PartitionSpec()) if on_mesh else shardings[0]
     state = jax.eval_shape(checks.transformation("tx", tx).init, params)
-    held = holdings(state, leaves)
+    held = classify_arrays(state, leaves)
 
     is_sharded = not all(x.is_fully_replicated for x in on_mesh)
     for path, array in by_path(state).items():

@@ -33,21 +33,21 @@ def _any(flags: Iterable[jax.Array]) -> jax.Array:
 
 
 def bare_scalers(state: PyTree) -> list[DynamicScaleState]:
-    """The dynamic scalers that are links of their own, not the `loss_scale` of a wrapper."""
+    """The dynamic scalers that are in a chain on their own, not the `loss_scale` of a wrapper."""
     driven = [wrapper.scale_state for wrapper in search.find(state, MixedPrecisionState)]
     driven_ids = set(map(id, search.find(driven, DynamicScaleState)))
     return [x for x in search.find(state, DynamicScaleState) if id(x) not in driven_ids]
 
 
-def _skips_of(link: MixedPrecisionState | DynamicScaleState) -> Skips:
-    if isinstance(link, DynamicScaleState):
-        in_a_row = unboxed(link.overflows_in_a_row)
-        return Skips(unboxed(link.overflows_total), in_a_row, in_a_row > 0)
-    in_a_row = unboxed(link.skipped_in_a_row)
+def _skips_of(substate: MixedPrecisionState | DynamicScaleState) -> Skips:
+    if isinstance(substate, DynamicScaleState):
+        in_a_row = unboxed(substate.overflows_in_a_row)
+        return Skips(unboxed(substate.overflows_total), in_a_row, in_a_row > 0)
+    in_a_row = unboxed(substate.skipped_in_a_row)
     last = in_a_row > 0
-    if isinstance(link.window_state, WeightedWindowState):
-        last &= unboxed(link.window_state.last_weight) != 0
-    return Skips(unboxed(link.skipped_total), in_a_row, last)
+    if isinstance(substate.window_state, WeightedWindowState):
+        last &= unboxed(substate.window_state.last_weight) != 0
+    return Skips(unboxed(substate.skipped_total), in_a_row, last)
 
 
 def skips(state: PyTree) -> Skips | None:
@@ -71,17 +71,19 @@ def _mean_norm(window: Window) -> jax.Array:
 
 
 def stats(state: Any) -> dict[str, jax.Array]:
-    """Scalars that describe the last call, under `jit` too. Only the keys that apply are there.
-
-    `loss_scale` is the scale for the next loss. `skipped`, `skipped_total` and
-    `skipped_in_a_row` count overflows and `skip_step`s. `stepped` tells whether the optimizer
-    inside `mixed_precision` ran. `grad_norm` is the unscaled global norm as `mixed_precision`
-    measured it, or else the norm of the first clipper's input. With accumulation,
-    `window_grad_norm` is the norm of the window's mean. `clipped` tells whether a clipper changed
-    the gradient, and `clipped_total` sums the clippers' counts.
+    """The numbers to log about the last call of `update`. It works under `jit` too.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        A dictionary of scalars, with only the keys that apply. `loss_scale` is the scale for the
+        next loss. `skipped`, `skipped_total` and `skipped_in_a_row` count overflows and
+        `skip_step`s. `stepped` tells whether the optimizer inside `mixed_precision` ran.
+        `grad_norm` is the unscaled global norm as `mixed_precision` measured it, or else the norm
+        of the first clipper's input. With gradient accumulation, `window_grad_norm` is the norm of
+        the mean so far. `clipped` tells whether a clipper changed the gradient, and `clipped_total`
+        sums the clippers' counts.
 
     Examples:
         >>> tx, grads = omp.clip_by_global_norm(1.0), jnp.array([3.0, 4.0])
@@ -131,6 +133,9 @@ def keep_if_skipped(state: Any, new: PyTree, old: PyTree) -> PyTree:
         state: The optimizer state after the update, a Flax `TrainState` or an `nnx.Optimizer`.
         new: A tree as this batch left it.
         old: The same tree from before this batch. With NNX, a copy: variables change in place.
+
+    Returns:
+        `old` or `new`, leaf by leaf.
 
     Examples:
         >>> tx = omp.mixed_precision(optax.sgd(0.1))

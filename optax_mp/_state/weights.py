@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core import checks, search
-from optax_mp._core.dtypes import is_inexact, is_narrow, is_traced, wide_dtype, widen
-from optax_mp._core.holdings import Held, Role, in_role, strangers, with_arrays
+from optax_mp._core.dtypes import compute_dtype, is_inexact, is_low_precision, is_traced, upcast
 from optax_mp._core.sharding import copied_to, on_device
+from optax_mp._core.state_arrays import Role, StateArray, in_role, undeclared_classes, with_arrays
 from optax_mp._core.trees import Leaves, PyTree, by_path, map_named, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.masters import keeping, read
@@ -20,8 +20,8 @@ _OTHER_PARAMS = "Pass the parameters that the state was made for."
 
 def _kept(state: PyTree, weights: Leaves) -> Leaves:
     kept = wiring.masters(state)
-    narrow = {path: x for path, x in weights.items() if path in kept and is_narrow(x)}
-    checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, _OTHER_PARAMS)
+    low_precision = {path: x for path, x in weights.items() if path in kept and is_low_precision(x)}
+    checks.same_leaves("the 16-bit parameters", low_precision, "the state", kept, _OTHER_PARAMS)
     return kept
 
 
@@ -34,17 +34,21 @@ def masters_of(state: PyTree, weights: Leaves) -> Leaves:
     }
 
 
-def _wide_tree(params: PyTree, part: PyTree, values: Leaves) -> PyTree:
-    wide = map_named(lambda path, x: values.get(path, widen(x) if is_inexact(x) else x), part)
-    return with_optimized_part(params, part, wide)
+def _upcast_tree(params: PyTree, part: PyTree, values: Leaves) -> PyTree:
+    exact = map_named(lambda path, x: values.get(path, upcast(x) if is_inexact(x) else x), part)
+    return with_optimized_part(params, part, exact)
 
 
 def master_params(state: Any, params: PyTree) -> PyTree:
-    """The weights in float32, as a tree like `params`: the masters, where there are any.
+    """Reads the float32 master weights out of an optimizer state.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The stored weights.
+
+    Returns:
+        A tree like `params` in float32, to export or to evaluate. A leaf with no master is its
+        stored weight, upcast.
 
     Examples:
         >>> weights = jnp.ones(2, jnp.bfloat16)
@@ -53,17 +57,19 @@ def master_params(state: Any, params: PyTree) -> PyTree:
     """
     state = search.optimizer_state(state)
     part = optimized_part(state, params)
-    return _wide_tree(params, part, masters_of(state, trainable(part)))
+    return _upcast_tree(params, part, masters_of(state, trainable(part)))
 
 
 def ema_params(state: Any, params: PyTree) -> PyTree:
-    """The average that `track_ema` keeps, in float32, as a tree like `params`.
-
-    A leaf that it doesn't see, such as a frozen one, is as in `master_params`.
+    """Reads the moving average of the weights that `track_ema` keeps.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
         params: The stored weights.
+
+    Returns:
+        A tree like `params` in float32. A leaf that `track_ema` doesn't see, such as a frozen one,
+        is its master or its stored weight.
 
     Examples:
         >>> weights = jnp.ones(1, jnp.bfloat16)
@@ -74,26 +80,26 @@ def ema_params(state: Any, params: PyTree) -> PyTree:
     part = optimized_part(state, params)
     found, weights = in_role(Role.AVERAGE, state), trainable(part)
     if not found:
-        unread = ", ".join(strangers(state, weights))
+        unread = ", ".join(undeclared_classes(state, weights))
         raise ValueError(
-            "This optimizer keeps no average. Make optax_mp.track_ema(decay) the last link inside "
+            "This optimizer keeps no average. Put optax_mp.track_ema(decay) last inside "
             "mixed_precision." + (f" If {unread} holds one, it doesn't say so." if unread else "")
         )
     averages = dict(found)
     if len(averages) < len(found):
         raise ValueError(
-            "Several track_ema links average the same leaves. Pass the state of the one to read, "
+            "Several track_emas average the same leaves. Pass the state of the one to read, "
             "such as optax_mp.inner_state(state)[-1], with float32 params from master_params."
         )
     tracked = {path: x for path, x in weights.items() if path in averages}
     checks.same_leaves("the parameters", tracked, "the average", averages, _OTHER_PARAMS)
     # Copies outlive a state that the next step donates.
     copies = {path: jnp.copy(on_device(x)) for path, x in averages.items()}
-    return _wide_tree(params, part, masters_of(state, weights) | copies)
+    return _upcast_tree(params, part, masters_of(state, weights) | copies)
 
 
 def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyTree, Any]:
-    """`(params, state)` set from float32 weights, with no bit lost wherever there is a master.
+    """Loads float32 weights into a 16-bit run, with no bit lost wherever there is a master.
 
     The average of a `track_ema` starts again from them.
 
@@ -102,6 +108,9 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
             the result is a new one of the same kind.
         params: The stored weights, which give the dtypes and shardings.
         masters: The new weights, with the paths and shapes of `params`.
+
+    Returns:
+        The new `(params, state)`.
 
     Examples:
         >>> weights = jnp.zeros(1, jnp.bfloat16)
@@ -119,12 +128,14 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
     kept = _kept(optimizer_state, weights)
     new_weights, new_kept = {}, {}
     for path, weight in weights.items():
-        master = copied_to(widen(given[path]).astype(wide_dtype(weight.dtype)), weight, cast=False)
-        if is_narrow(weight):
+        master = copied_to(
+            upcast(given[path]).astype(compute_dtype(weight.dtype)), weight, cast=False
+        )
+        if is_low_precision(weight):
             master, new_kept[path] = keeping(kept.get(path)).write(master, weight.dtype)
         new_weights[path] = master.astype(weight.dtype)
 
-    def loaded(held: Held) -> Any:
+    def loaded(held: StateArray) -> Any:
         values: Any = {Role.MASTER: new_kept, Role.AVERAGE: given}.get(held.role)
         return None if values is None else copied_to(values[held.owner], held.arrays)
 
@@ -145,6 +156,9 @@ def cast(tree: PyTree, dtype: jax.typing.DTypeLike, *, keep: checks.Keep = None)
         keep: The paths to leave alone: one or more regular expressions that are searched in the
             path, or a function of the path. An expression that matches nothing is refused.
 
+    Returns:
+        A tree like `tree`.
+
     Examples:
         >>> tree = {"dense": jnp.ones(2), "norm": jnp.ones(2)}
         >>> print(*(x.dtype for x in omp.cast(tree, jnp.bfloat16, keep="norm").values()))
@@ -160,7 +174,7 @@ def cast(tree: PyTree, dtype: jax.typing.DTypeLike, *, keep: checks.Keep = None)
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf.update(dtype=target)
         result = jnp.asarray(leaf, target)
-        # A GPU's compiler would let whoever widens it again, such as `apply_updates`, read the
+        # A GPU's compiler would let whoever upcasts it again, such as `apply_updates`, read the
         # value from before the cast.
         rounds = is_traced(result) and target.itemsize < leaf.dtype.itemsize
         return jax.lax.optimization_barrier(result) if rounds else result

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optax_mp as omp
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 from tests import reference
 from tests.helpers import INF, NAN, arr, assert_same_bits, bf16, f16, f32, once, random_tree
 
@@ -47,7 +47,7 @@ def test_many_bfloat16_leaves():
 def test_large_and_small_leaves_keep_their_own_norms(dtype, size, platform, rtol):
     grads = random_tree({"a": (1001, 1003), "b": (70,), "c": (8192,), "d": ()})
     grads = jax.tree.map(lambda x: (x * size).astype(dtype), grads)
-    with forms_of(platform):
+    with simulated_platform(platform):
         updates, state = once(omp.clip_by_leaf_norm(2 * size), grads)
     chex.assert_trees_all_close(
         updates,

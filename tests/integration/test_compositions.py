@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import optax_mp as omp
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 from tests import reference, toys
 from tests.helpers import INF, assert_same_bits, bf16, f32, filled, random_tree, run, stream
 
@@ -153,7 +153,7 @@ EDITED = st.builds(editing, STATEFUL, FACTORS, FACTORS)
 @example([editing(omp.lion(0.1), 0.5, None)])
 def test_a_skip_undoes_every_edit_of_an_inner_state(platform, links):
     tx, start = omp.mixed_precision(optax.chain(*links)), random_tree({"a": (4, 6)}, bf16)
-    with forms_of(platform):
+    with simulated_platform(platform):
         params, state = run(tx, start, stream(start, 2))
         after, skipped = run(tx, params, [filled(start, INF)], state)
     assert_same_bits((after, skipped.master_state), (params, state.master_state))

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_mp as omp
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 from tests import toys
 from tests.helpers import (
     INF,
@@ -353,7 +353,7 @@ def test_the_accelerators_form_with_weights_an_average_and_pieces(kind):
     for put, platform in [(lambda tree: tree, "cpu"), (lambda tree: place(tree, mesh), "tpu")]:
         params = put(PARAMS)
         state = tx.init(params)
-        with forms_of(platform):
+        with simulated_platform(platform):
             for weight, grads in enumerate(GRADIENTS, 1):
                 params, state = stepper(tx)(params, state, put(grads), weight=weight)
         results.append(vector(omp.ema_params(state, params)) - vector(PARAMS))

@@ -6,8 +6,8 @@ import pytest
 import optax_mp as omp
 from benchmarks.arithmetic import operations
 from benchmarks.muon import FOUR_STEPS
-from optax_mp._core.platforms import forms_of
-from optax_mp._numerics import newton_schulz, products
+from optax_mp._core.platforms import simulated_platform
+from optax_mp._numerics import matmuls, newton_schulz
 from tests import reference
 from tests.helpers import arr, bf16, distance, f16, f32, once, random_tree
 
@@ -78,7 +78,7 @@ def test_the_accelerators_forms_against_float64(shape, name):
     """A GPU's float16 is closer than a TPU's bfloat16 on every kind of matrix."""
     stack, off = jnp.concatenate([matrices(shape), low_rank_and_constant(shape, 8)]), {}
     for platform in ("gpu", "tpu"):
-        with forms_of(platform):
+        with simulated_platform(platform):
             each = errors(stack, omp.newton_schulz(stack, coefficients=name), TABLES[name])
         off[platform] = np.array([*each[:4], each[4:12].max(), each[12:].max()])
     assert (off["gpu"] < off["tpu"]).all()
@@ -96,10 +96,10 @@ def test_every_table_is_stable_in_16_bits(table, dtype):
 
 def test_an_accelerator_works_in_turns_and_blocks_to_the_same_result(monkeypatch):
     monkeypatch.setattr(newton_schulz, "_LEAST_ELEMENTS", 1)
-    monkeypatch.setitem(products._BY_PLATFORM, "gpu", (f32, 2, 9))
+    monkeypatch.setitem(matmuls._BY_PLATFORM, "gpu", (f32, 2, 9))
     shapes = {f"wide{i}": (9, 21) for i in range(9)} | {"tall": (21, 9), "scanned": (70, 9, 9)}
     grads = random_tree(shapes)
-    with forms_of("gpu"):
+    with simulated_platform("gpu"):
         actual, _ = once(omp.orthogonalize(), grads)
     for key, x in grads.items():
         stacks = (np.reshape(y, (-1, *x.shape[-2:])) for y in (x, actual[key]))

@@ -15,7 +15,7 @@ def tracking(decay, **options):
     return omp.mixed_precision(optax.chain(optax.sgd(1e-3), omp.track_ema(decay)), **options)
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("decay", [0.999, optax.linear_schedule(0.0, 0.9, 10)])
 def test_the_average_of_the_masters_moves_only_with_the_optimizer(decay):
     gradients, weights = stream(PARAMS, 20), reference.wide(PARAMS)

@@ -56,7 +56,7 @@ def factors(state):
     return found
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("shape", [(64, 128), (3, 64, 128)])
 def test_matches_float64_to_the_momentums_rounding(shape):
     gradients = uneven(30, *shape)
@@ -135,7 +135,7 @@ def test_an_infinite_gradient_is_not_hidden_by_the_bound():
     assert np.isnan(once(DIRECTION, jnp.ones((64, 128)).at[0, 0].set(INF))[0][0, 0])
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 def test_a_skip_changes_no_bit_and_the_state_takes_three_bytes():
     tx = omp.mixed_precision(omp.adamw(0.1, moments="factored"), master="stochastic")
     params, state = run(tx, start := random_tree({"a": (64, 128)}, bf16), stream(start, 2))

@@ -43,7 +43,7 @@ def test_each_optimizer_step_rounds_with_other_noise():
     assert np.abs(means.mean(0) - (1 + 2**-8)).max() < 2**-9
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 def test_a_bad_micro_batch_changes_no_bit_of_the_mean():
     tx = accumulating(4)
     _, state = run(tx, WEIGHTS, stream(WEIGHTS, 2))

@@ -33,7 +33,7 @@ def wrap(request):
     return WRAPPERS[request.param]
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 def test_small_steps_add_up(wrap):
     one = arr([1], bf16)
     weights, state = run(wrap(omp.adamw(1e-4, weight_decay=0)), one, [one] * 1000)
@@ -88,7 +88,7 @@ def test_pruned_weights_train_on(wrap, zero):
     np.testing.assert_allclose(omp.master_params(state, weights)["w"], -0.01, rtol=1e-6)
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("master", ["full", "remainder", "stochastic"])
 def test_float16_saturates_and_a_mask_stays(master):
     tx = omp.mixed_precision(optax.sgd(1.0), master=master)
@@ -118,7 +118,7 @@ def test_float32_gradients_inside_scan(wrap):
     chex.assert_trees_all_close(carry, run(tx, weights, gradients), rtol=1e-6)
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.usual_codegen
 def test_remainder_gives_the_bits_of_full_masters():
     weights = random_tree({"a": (300, 1000), "b": (50,)}, bf16) | random_tree({"c": (9,)}, f16)

@@ -51,7 +51,7 @@ SKIPPING = {
 }
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("tx", SKIPPING.values(), ids=SKIPPING)
 def test_a_skip_is_exact(tx):
     params = {
@@ -126,7 +126,7 @@ def test_outside_jit_it_agrees_and_compiles_once(caplog):
     chex.assert_trees_all_close(carry, run(tx, params, gradients), rtol=1e-5)
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize(
     ("gradients", "path", "steps"),
     [
@@ -145,7 +145,7 @@ def test_accumulation_leaves_out_what_overflows(gradients, path, steps):
     assert optax.tree.get(state, "count") == steps
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("master", ["full", "remainder"])
 def test_micro_batches_match_one_large_batch(master):
     params = random_tree({"w": (4, 4)}, bf16)
@@ -170,7 +170,7 @@ def test_the_step_makes_no_float32_copy_of_the_gradients(dtype):
     assert step.compile().memory_analysis().temp_size_in_bytes < params.size
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 def test_meta_gradient_of_the_learning_rate():
     def after(rate):
         tx, weights = omp.mixed_precision(optax.sgd(rate)), jnp.ones(1, bf16)

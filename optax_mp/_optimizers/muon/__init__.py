@@ -1,1 +1,1 @@
-"""Muon: its links, its routes, and the whole optimizer."""
+"""Muon: its transformations, its routes, and the whole optimizer."""

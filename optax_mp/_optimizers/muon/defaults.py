@@ -4,7 +4,7 @@ import collections
 import functools
 import re
 
-from optax_mp._numerics.folds import Fold
+from optax_mp._numerics.matrix_axes import MatrixAxes
 
 
 class Shapes(dict[str, tuple[int, ...]]):
@@ -33,12 +33,12 @@ def why_adamw(path: str, shape: tuple[int, ...]) -> str | None:
     return "embedding or head" if any(map(_NOT_HIDDEN.fullmatch, names)) else None
 
 
-def last_two(rank: int, out_first: bool) -> Fold:
-    fold = Fold.last_two(rank)
-    return Fold(fold.outputs, fold.inputs) if out_first else fold
+def last_two(rank: int, out_first: bool) -> MatrixAxes:
+    matrix_axes = MatrixAxes.last_two(rank)
+    return MatrixAxes(matrix_axes.outputs, matrix_axes.inputs) if out_first else matrix_axes
 
 
-def _attention(path: str, shapes: Shapes) -> tuple[Fold | None, str]:
+def _attention(path: str, shapes: Shapes) -> tuple[MatrixAxes | None, str]:
     """Flax's attention kernels: `(in, heads, size)`, and `(heads, size, out)` for `out`."""
     match = re.fullmatch(r"(.*/|)(query|key|value|out)/kernel", path)
     if match is None or len(shapes[path]) != 3:
@@ -55,11 +55,13 @@ def _attention(path: str, shapes: Shapes) -> tuple[Fold | None, str]:
     goes_out = {bool(re.fullmatch(r"w?o|o_.*|out.*|(c_)?proj.*|dense", name)) for name in kernels}
     starts = {(len(shape), shape[0]) for shape in kernels.values() if shape}
     if len(goes_out) == 2 and len(starts) == 1 and not (query and out):
-        return Fold.last_two(3), "scanned matrix"
-    return Fold((0,), (1, 2)) if module in _PROJECTIONS else Fold((0, 1), (2,)), "attention"
+        return MatrixAxes.last_two(3), "scanned matrix"
+    return MatrixAxes((0,), (1, 2)) if module in _PROJECTIONS else MatrixAxes(
+        (0, 1), (2,)
+    ), "attention"
 
 
-def known_fold(path: str, shapes: Shapes, out_first: bool) -> tuple[Fold | None, str]:
+def known_axes(path: str, shapes: Shapes, out_first: bool) -> tuple[MatrixAxes | None, str]:
     """The leaf as a matrix, and what it is taken for. None if its axes can't be told apart."""
     *modules, leaf = [name for name in path.lower().split("/") if not name.isdigit()] or [""]
     module, shape = (modules or [""])[-1], shapes[path]
@@ -67,9 +69,9 @@ def known_fold(path: str, shapes: Shapes, out_first: bool) -> tuple[Fold | None,
     if len(shape) == 2:
         return last_two(2, out_first), "matrix"
     if out_first and leaf in ("weight", "kernel") and "conv" in module:
-        fold, channels = Fold(axes[1:], axes[:1]), shape[1]
+        matrix_axes, channels = MatrixAxes(axes[1:], axes[:1]), shape[1]
     elif not out_first and leaf == "kernel" and module.startswith("conv"):
-        fold, channels = Fold(axes[:-1], axes[-1:]), shape[-2]
+        matrix_axes, channels = MatrixAxes(axes[:-1], axes[-1:]), shape[-2]
     else:
         return (None, "") if out_first else _attention(path, shapes)
-    return fold, "depthwise convolution" if channels == 1 else "convolution"
+    return matrix_axes, "depthwise convolution" if channels == 1 else "convolution"

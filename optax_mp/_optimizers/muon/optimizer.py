@@ -12,8 +12,7 @@ from optax_mp._core.trees import PyTree, by_path, map_named
 from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.iteration import Coefficients, Iteration
 from optax_mp._optimizers import adam
-from optax_mp._optimizers.descent import descend, on_wide_leaves
-from optax_mp._optimizers.muon.links import MuonRule
+from optax_mp._optimizers.descent import descend, on_upcast_leaves
 from optax_mp._optimizers.muon.routes import (
     Router,
     Routes,
@@ -23,6 +22,7 @@ from optax_mp._optimizers.muon.routes import (
     pieces_of,
     warn_of_doubts,
 )
+from optax_mp._optimizers.muon.transformations import MuonRule
 
 _ADAMW_RATE = {"spectral": 0.015, "match_adamw": 1.0}
 
@@ -61,31 +61,54 @@ def muon(
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the hidden matrices, and AdamW for everything else.
 
+    A matrix moves along its orthogonalized momentum. Vectors, embeddings and heads go to AdamW;
     `muon_routes` shows which leaf goes where.
 
     Args:
         learning_rate: Muon's rate: a number or a schedule.
-        momentum: As in `scale_by_muon`.
-        nesterov: As in `scale_by_muon`.
+        momentum: The decay rate of the momentum.
+        nesterov: Whether to orthogonalize Nesterov's look-ahead, and not the momentum itself.
         weight_decay: Decoupled decay, for Muon's leaves alone.
-        scale: As in `scale_by_muon`.
-        normuon: As in `scale_by_muon`.
+        scale: The factor for a matrix's shape. "spectral" is `sqrt(max(1, out / in))`.
+            "match_adamw" is `0.2 * sqrt(max(in, out))`, which suits AdamW's learning rates.
+        normuon: Whether to even out the output units by a second moment with decay 0.95, as NorMuon
+            does. Each matrix keeps its RMS.
         adamw: The optimizer for the rest. None is `adamw` with no decay and the same `moments`,
             at 0.015 times `learning_rate` for `scale="spectral"`, and at the same rate for
             "match_adamw".
-        route: As in `muon_routes`.
-        stacked: As in `muon_routes`.
-        kernel_order: As in `muon_routes`.
-        split: As in `muon_routes`.
+        route: Overrides the default choice of optimizer. It maps a regular expression, searched in
+            the leaf's path, to "muon", "adamw" or an `optax.contrib.MuonDimensionNumbers`. The
+            first match wins. With "muon", the leading axes of a leaf that the defaults don't know
+            are a batch.
+        stacked: Maps a regular expression to the number of leading axes that are layers or experts.
+            The default rules judge the other axes.
+        kernel_order: "in_out" as Flax stores kernels, or "out_in" for `(out, in, window...)`, as
+            Equinox and PyTorch do.
+        split: Maps a regular expression to the number of equal pieces, or their sizes, to cut a
+            fused kernel's output axis into. Each is orthogonalized and scaled as a matrix of its
+            own.
         cautious: Decays only the elements that the step moves towards zero anyway.
         weight_decay_mask: A tree of booleans like the parameters, or a function that returns one.
             Only the matrices marked True decay.
         eps: Added to the Frobenius norm of the momentum, so that a matrix whose gradient stops
             comes to rest. None is 0.
-        moments: As in `scale_by_adam`.
-        steps: As in `newton_schulz`.
-        coefficients: As in `newton_schulz`.
-        dtype: As in `newton_schulz`.
+        moments: How the momentum is stored: "float32", "bfloat16" or "int8", or the dtype of that
+            name. "int8_columns" quantizes down the columns, which suits a TPU.
+        steps: The number of Newton-Schulz steps. None is 5, or the length of a table of
+            coefficients with several rows.
+        coefficients: The polynomial `a x + b x³ + c x⁵` that each step applies to the singular
+            values: "keller", "polar_express", or a row `(a, b, c)` for each step. The last row is
+            used for any further steps.
+        dtype: The dtype of the inputs of Newton-Schulz's matmuls. None is float32 on a CPU, float16
+            on a GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
+
+    Returns:
+        An optax gradient transformation with float32 updates, for the whole tree of parameters.
+
+    References:
+        Jordan et al., Muon, 2024: <https://kellerjordan.github.io/posts/muon/>
+
+        Li et al., NorMuon, 2025: <https://arxiv.org/abs/2510.05491>
 
     Examples:
         >>> params = {"bias": jnp.ones(2), "kernel": jnp.eye(2)}
@@ -106,7 +129,7 @@ def muon(
         pieces = pieces_of(routes)
         labels = map_named(lambda path, _: "muon" if path in pieces else "adamw", params)
         mask = None if weight_decay_mask is None else _for_any_part(weight_decay_mask, params)
-        matrices = descend(rule.link(lambda _: pieces), rate, decay, mask, cautious)
+        matrices = descend(rule.transformation(lambda _: pieces), rate, decay, mask, cautious)
         # As a function, since optax would call a tree of labels shaped like an Equinox model.
         return optax.partition({"muon": matrices, "adamw": rest}, lambda _: labels)
 
@@ -119,4 +142,4 @@ def muon(
         checks.state_type("muon", state, optax.PartitionState)
         return routed(params, router.routes(params)).update(grads, state, params, **extra)
 
-    return on_wide_leaves("muon", optax.GradientTransformationExtraArgs(init, update))
+    return on_upcast_leaves("muon", optax.GradientTransformationExtraArgs(init, update))

@@ -12,10 +12,10 @@ from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
 from optax_mp._core.warn import warn
-from optax_mp._numerics.folds import Fold
+from optax_mp._numerics.matrix_axes import MatrixAxes
 from optax_mp._optimizers.muon import defaults
-from optax_mp._optimizers.muon.doubts import Doubt, Leaf, Neighbours, doubt
 from optax_mp._optimizers.muon.pieces import Pieces
+from optax_mp._optimizers.muon.routing_warnings import Doubt, Leaf, Neighbours, doubt
 
 RouteSpec = Mapping[str, str | MuonDimensionNumbers] | None
 StackedSpec = Mapping[str, int] | None
@@ -27,7 +27,7 @@ class Route(NamedTuple):
     """Where a leaf goes, and why. `fold` is None for AdamW."""
 
     shape: tuple[int, ...]
-    fold: Fold | None
+    fold: MatrixAxes | None
     reason: str
     lengths: tuple[int, ...] = ()  # as in `Pieces`
     doubt: Doubt | None = None
@@ -47,7 +47,7 @@ class Routes(PathReport[Route]):
     """A mapping from each leaf's path to its route. `muon_routes` makes one."""
 
     @property
-    def folds(self) -> dict[str, Fold]:
+    def folds(self) -> dict[str, MatrixAxes]:
         return {path: route.fold for path, route in self.items() if route.fold is not None}
 
     @property
@@ -131,12 +131,12 @@ def _first_matches(name: str, spec: dict[str, Any], paths: Collection[str]) -> d
     }
 
 
-def _named_axes(choice: MuonDimensionNumbers, rank: int) -> Fold | None:
+def _named_axes(choice: MuonDimensionNumbers, rank: int) -> MatrixAxes | None:
     groups = [np.ravel(axes).tolist() for axes in choice]
     axes = [axis % rank for group in groups for axis in group if -rank <= axis < rank]
     if not all(groups) or len(set(axes)) != sum(map(len, groups)):
         return None
-    return Fold(*(tuple(axis % rank for axis in group) for group in groups))
+    return MatrixAxes(*(tuple(axis % rank for axis in group) for group in groups))
 
 
 class Router(NamedTuple):
@@ -173,17 +173,21 @@ class Router(NamedTuple):
         leaves = {}
         for path, shape in shapes.items():
             if path in routed:
-                fold = self._chosen(path, shape, rest, routed[path])
+                matrix_axes = self._chosen(path, shape, rest, routed[path])
                 kind = f"route {routed[path]!r}"
             else:
-                fold, kind = self._default(path, shape, rest)
-            leaves[path] = Leaf(shape, depths[path], fold, kind)
+                matrix_axes, kind = self._default(path, shape, rest)
+            leaves[path] = Leaf(shape, depths[path], matrix_axes, kind)
         cuts = self._cuts(leaves)
         settled = routed.keys() | cuts.keys()
         routes, neighbours = {}, Neighbours(leaves)
         for path, leaf in leaves.items():
-            sign = None if leaf.fold is None or path in settled else doubt(path, leaf, neighbours)
-            routes[path] = Route(leaf.shape, leaf.fold, leaf.kind, cuts.get(path, ()), sign)
+            sign = (
+                None
+                if leaf.matrix_axes is None or path in settled
+                else doubt(path, leaf, neighbours)
+            )
+            routes[path] = Route(leaf.shape, leaf.matrix_axes, leaf.kind, cuts.get(path, ()), sign)
         return Routes(routes)
 
     def _depths(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:
@@ -199,11 +203,11 @@ class Router(NamedTuple):
 
     def _default(
         self, path: str, shape: tuple[int, ...], rest: defaults.Shapes
-    ) -> tuple[Fold | None, str]:
+    ) -> tuple[MatrixAxes | None, str]:
         if reason := defaults.why_adamw(path, rest[path]):
             return None, reason
-        fold, kind = defaults.known_fold(path, rest, self.out_first)
-        if fold is None:
+        matrix_axes, kind = defaults.known_axes(path, rest, self.out_first)
+        if matrix_axes is None:
             raise ValueError(
                 f"The leaf {path!r} has shape {shape}, which can be read as a matrix in several "
                 "ways. If its first n axes are layers or experts, add stacked={pattern: n}; "
@@ -211,19 +215,21 @@ class Router(NamedTuple):
                 "(out, in, window…), pass kernel_order='out_in'. Otherwise route it to "
                 "optax.contrib.MuonDimensionNumbers(input_axes, output_axes), or to 'adamw'."
             )
-        return fold.behind(len(shape) - len(rest[path])), kind
+        return matrix_axes.behind(len(shape) - len(rest[path])), kind
 
     def _chosen(
         self, path: str, shape: tuple[int, ...], rest: defaults.Shapes, pattern: str
-    ) -> Fold | None:
+    ) -> MatrixAxes | None:
         choice, rank = self.route[pattern], len(rest[path])
         if choice == "adamw":
             return None
         if choice == "muon" and rank >= 2:
-            fold = defaults.known_fold(path, rest, self.out_first)[0]
-            return (fold or defaults.last_two(rank, self.out_first)).behind(len(shape) - rank)
-        if choice != "muon" and shape and (fold := _named_axes(choice, len(shape))):
-            return fold
+            matrix_axes = defaults.known_axes(path, rest, self.out_first)[0]
+            return (matrix_axes or defaults.last_two(rank, self.out_first)).behind(
+                len(shape) - rank
+            )
+        if choice != "muon" and shape and (matrix_axes := _named_axes(choice, len(shape))):
+            return matrix_axes
         raise ValueError(
             f"route sends {path!r} to {choice!r}, which does not make a matrix of its shape "
             f"{shape}. Narrow the pattern {pattern!r}, or name distinct input and output axes that "
@@ -233,9 +239,9 @@ class Router(NamedTuple):
     def _cuts(self, leaves: dict[str, Leaf]) -> dict[str, Any]:
         """A pattern may match a kernel's bias too, which AdamW takes whole."""
         cuts = {}
-        folds = {path: x.fold for path, x in leaves.items() if x.fold is not None}
-        for path, pattern in _first_matches("split", self.split, folds).items():
-            pieces = Pieces.checked(path, leaves[path].shape, folds[path], self.split[pattern])
+        all_axes = {path: x.matrix_axes for path, x in leaves.items() if x.matrix_axes is not None}
+        for path, pattern in _first_matches("split", self.split, all_axes).items():
+            pieces = Pieces.checked(path, leaves[path].shape, all_axes[path], self.split[pattern])
             cuts[path] = pieces.lengths
         return cuts
 
@@ -255,17 +261,22 @@ def muon_routes(
     modules named `conv...`. Any other leaf of rank 3 or more is refused. The table marks the leaves
     that may be no hidden matrix, of which `muon` warns.
 
-    The keys of the three mappings are regular expressions, searched in the path. The first match
-    wins.
-
     Args:
         params: Arrays, or the result of `jax.eval_shape`.
-        route: "muon", "adamw" or an `optax.contrib.MuonDimensionNumbers`. "muon" takes the leading
-            axes of a leaf that the defaults don't know for a batch.
-        stacked: The number of leading axes that are layers or experts. The rules judge the rest.
-        kernel_order: "out_in" for `(out, in, window...)`, as Equinox and PyTorch store kernels.
-        split: The number of equal pieces, or their sizes, to cut a fused kernel's output axis
-            into. Each is orthogonalized and scaled as a matrix of its own.
+        route: Overrides the default choice of optimizer. It maps a regular expression, searched in
+            the leaf's path, to "muon", "adamw" or an `optax.contrib.MuonDimensionNumbers`. The
+            first match wins. With "muon", the leading axes of a leaf that the defaults don't know
+            are a batch.
+        stacked: Maps a regular expression to the number of leading axes that are layers or experts.
+            The default rules judge the other axes.
+        kernel_order: "in_out" as Flax stores kernels, or "out_in" for `(out, in, window...)`, as
+            Equinox and PyTorch do.
+        split: Maps a regular expression to the number of equal pieces, or their sizes, to cut a
+            fused kernel's output axis into. Each is orthogonalized and scaled as a matrix of its
+            own.
+
+    Returns:
+        A `Routes`, which maps each leaf's path to its route, and prints as a table.
 
     Examples:
         >>> params = {"embed": jnp.ones((9, 4)), "experts": jnp.ones((2, 4, 8))}

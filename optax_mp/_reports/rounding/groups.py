@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast.graph import Names, Product
+from optax_mp._autocast.graph import Matmul, Names
 from optax_mp._core import jaxprs
 
 _NUMBER = re.compile(r"(\d+)")
@@ -41,27 +41,27 @@ class Catalogue:
         matmuls: The names of all of them.
     """
 
-    def __init__(self, lowered: Sequence[Product], total_operations: int) -> None:
+    def __init__(self, lowered: Sequence[Matmul], total_operations: int) -> None:
         self._total = max(total_operations, 1)
         self._operations: collections.Counter[Names] = collections.Counter()
         self._called: dict[str, set[Names]] = collections.defaultdict(set)
         named = [(x.names(), x) for x in lowered]
-        for names, product in named:
-            self._operations[names] += product.operations
+        for names, matmul in named:
+            self._operations[names] += matmul.operations
             for name in filter(None, names):
                 self._called[name].add(names)
         self.matmuls = set(self._operations)
         self.groups = self._grouped(dict(named))
 
-    def _grouped(self, products: Mapping[Names, Product]) -> list[Group]:
+    def _grouped(self, matmuls: Mapping[Names, Matmul]) -> list[Group]:
         members: dict[tuple, dict[str, set[Names]]] = collections.defaultdict(dict)
         keys: dict[str, tuple] = {}
-        for names, product in products.items():
+        for names, matmul in matmuls.items():
             # The name that selects the fewest others. A weight wins a tie: it outlives an edit.
             own = filter(None, (names.weight, names.scope, names.line))
             name = min(own, key=lambda x: len(self._called[x]))
             outline = name if name == names.line else tuple(_NUMBER.split(name)[::2])
-            key = keys.setdefault(name, (outline, names.line, jaxprs.sides(product.equation)))
+            key = keys.setdefault(name, (outline, names.line, jaxprs.sides(matmul.equation)))
             members[key].setdefault(name, set()).add(names)
         return [
             Group(x, sum(self._operations[names] for names in set().union(*x.values())))

@@ -57,9 +57,9 @@ def _check_finite(expected: Outcome) -> None:
 
 def _catalogue(traced: Traced, policy: Policy) -> Catalogue:
     call = traced.graph()
-    decided = rules.decide(call.products, rules.before_a_choice(call.compared), policy)
-    lowered = [product for product, rule in decided.items() if rule in rules.LOWERED]
-    return Catalogue(lowered, sum(x.operations for x in call.products))
+    decided = rules.decide(call.matmuls, rules.before_a_choice(call.compared), policy)
+    lowered = [matmul for matmul, rule in decided.items() if rule in rules.LOWERED]
+    return Catalogue(lowered, sum(x.operations for x in call.matmuls))
 
 
 def _investigate(
@@ -151,7 +151,7 @@ def rounding_report(
     if not tolerance > 0:
         raise ValueError(f"tolerance must be positive, such as 0.01 for 1%, but got {tolerance}.")
     policy = wrapper.run.policy
-    with tracing(wrapper.fn, args, kwargs, widen=True) as traced:
+    with tracing(wrapper.fn, args, kwargs, upcast=True) as traced:
         _check_call(traced, gradients)
     with Progress("rounding_report") as progress:
         progress.show("the float32 run")

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._autocast import products
+from optax_mp._autocast import matmuls
 from optax_mp._autocast.arguments import Traced
 from optax_mp._autocast.graph import Names
 from optax_mp._autocast.interpreter import Interpreter
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Policy, Rule
-from optax_mp._core.dtypes import is_inexact, widen
+from optax_mp._core.dtypes import is_inexact, upcast
 from optax_mp._core.jaxprs import Equation
 from optax_mp._core.platforms import KEEP_ROUNDINGS
 from optax_mp._numerics import norms
@@ -74,7 +74,7 @@ class _Watching(Interpreter):
     record: Callable[..., None]
 
     def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
-        result, dtype = products.in_float32(equation, operands), self.policy.arithmetic.dtype
+        result, dtype = matmuls.in_float32(equation, operands), self.policy.arithmetic.dtype
         stored_in = jnp.float32 if decision.rule is Rule.BEFORE_A_CHOICE else dtype
         inputs = [Magnitudes.of_each_row(x, dtype) for x in operands[:2]]
         record = functools.partial(self.record, decision.names)
@@ -93,7 +93,7 @@ class _Switching(Interpreter):
             return Interpreter.lowered(self, equation, list(operands), decision).astype(jnp.float32)
 
         def exact(*operands: Any) -> jax.Array:
-            return products.in_float32(equation, operands)
+            return matmuls.in_float32(equation, operands)
 
         @jax.checkpoint  # or the derivative would save the operands once for each branch
         def either(switch: jax.Array, *operands: Any) -> jax.Array:
@@ -157,7 +157,7 @@ class Runs:
     def _results(self, interpreter: Interpreter, inputs: list[Any]) -> list[jax.Array]:
         results = interpreter.results(self._traced._replace(inputs=inputs))
         return [
-            widen(x) for x in map(jnp.asarray, results[: self._traced.results]) if is_inexact(x)
+            upcast(x) for x in map(jnp.asarray, results[: self._traced.results]) if is_inexact(x)
         ]
 
     def _outcome(self, interpreter: Interpreter, inputs: list[Any]) -> Outcome:
@@ -169,7 +169,7 @@ class Runs:
             return self._results(interpreter, [given.get(i, x) for i, x in enumerate(inputs)])
 
         # In float32, as no `keep` could undo the last rounding of a 16-bit weight's gradient.
-        results, pull_back = jax.vjp(results_of, [widen(inputs[i]) for i in self._moving])
+        results, pull_back = jax.vjp(results_of, [upcast(inputs[i]) for i in self._moving])
         return Outcome(results, *pull_back(_cotangents(results)))
 
     def _in_float32(self, inputs: list[Any]) -> Outcome:

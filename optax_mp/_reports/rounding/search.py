@@ -43,8 +43,8 @@ def names_to_keep(
         else:
             needed.append(group)
     # A layer that is close to overflow on this batch would pass it on another.
-    dear = [group for group in needed if cost(group) > _LARGE_SHARE and len(group.members) > 1]
-    spare = [[name for name in group.members if name not in near_overflow] for group in dear]
+    costly = [group for group in needed if cost(group) > _LARGE_SHARE and len(group.members) > 1]
+    spare = [[name for name in group.members if name not in near_overflow] for group in costly]
     return _refined(kept, spare, suffices)
 
 

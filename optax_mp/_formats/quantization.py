@@ -1,13 +1,13 @@
-"""Moments in 8 bits, on a grid for each group.
+"""Quantizing moments to 8 bits, with scales for each group.
 
-Signed values are linear codes under a float32 scale. Second moments are logarithmic codes
+Signed values are quantized linearly, under a float32 scale, and second moments logarithmically,
 between the group's least and greatest value, so an outlier costs its neighbours little. Adam's
-first moment is divided by about the root of the second before it is coded, for the same reason.
+first moment is divided by about the root of the second before it is quantized, for the same reason.
 
-All rounding is stochastic: with b2 = 0.999 a step moves a moment by less than one code, and
+All rounding is stochastic: with b2 = 0.999 a step moves a moment by less than one level, and
 rounding to nearest would freeze it.
 
-Fitting a grid is a reduction over arrays that are cut into groups. Coding on it is elementwise,
+Fitting the scales is a reduction over arrays that are cut into groups. Quantizing is elementwise,
 with a function that spreads each group's value over its elements.
 """
 
@@ -28,8 +28,8 @@ from optax_mp._numerics.rounding import from_bits, to_bits
 Spread = Callable[[jax.Array], jax.Array]
 
 _BINADE = 1 << 23  # a factor of two, in the bits of a float32
-_SPAN = 48 * _BINADE  # the most that a grid covers
-_FREE_SPAN = 14 * _BINADE  # the most that it covers for the sake of a few tiny elements
+_SPAN = 48 * _BINADE  # the most that a group's levels cover
+_FREE_SPAN = 14 * _BINADE  # the most that they cover for the sake of a few tiny elements
 _LEVELS = 254
 _IN_A_THREAD = 4
 _WIDEST_STEP = _BINADE // 4  # a little more than _SPAN with its margins, over _LEVELS
@@ -37,8 +37,8 @@ _CEILING = 0x7F7E0000  # leaves room below inf to round up
 _NONE = _CEILING >> 16  # the least of no values
 
 
-class Grid(NamedTuple):
-    """What the codes of Adam's two moments mean, for each group."""
+class Scales(NamedTuple):
+    """What the quantized values of Adam's two moments mean, for each group."""
 
     first_scale: jax.Array
     second_low: jax.Array
@@ -69,25 +69,25 @@ def encode_signed(spread: Spread, x: jax.Array, scale: jax.Array, key: jax.Array
     return _round(lax.stop_gradient(x) * spread(1 / scale), -127, 127, key).astype(jnp.int8)
 
 
-def decode_signed(spread: Spread, codes: jax.Array, scale: jax.Array) -> jax.Array:
-    return codes.astype(jnp.float32) * spread(scale)
+def decode_signed(spread: Spread, quantized: jax.Array, scale: jax.Array) -> jax.Array:
+    return quantized.astype(jnp.float32) * spread(scale)
 
 
-def _ends(grid: Grid) -> tuple[jax.Array, jax.Array]:
-    return grid.second_low.astype(jnp.int32) << 16, grid.second_high.astype(jnp.int32) << 16
+def _ends(scales: Scales) -> tuple[jax.Array, jax.Array]:
+    return scales.second_low.astype(jnp.int32) << 16, scales.second_high.astype(jnp.int32) << 16
 
 
-def _origin_and_step(spread: Spread, grid: Grid) -> tuple[jax.Array, jax.Array]:
+def _origin_and_step(spread: Spread, scales: Scales) -> tuple[jax.Array, jax.Array]:
     """The bits of a float are its logarithm, linear between powers of two."""
-    origin, end = _ends(grid)
+    origin, end = _ends(scales)
     step = jnp.maximum(lax.div(end - origin + _LEVELS - 1, np.int32(_LEVELS)), 1)
     return spread(origin), spread(step)
 
 
-def _second_bits(spread: Spread, codes: jax.Array, grid: Grid) -> jax.Array:
-    """The bits of the second moments. Code 0 stands for zero alone."""
-    origin, step = _origin_and_step(spread, grid)
-    return jnp.where(codes == 0, 0, origin + (codes.astype(jnp.int32) - 1) * step)
+def _second_bits(spread: Spread, quantized: jax.Array, scales: Scales) -> jax.Array:
+    """The bits of the second moments. Level 0 stands for zero alone."""
+    origin, step = _origin_and_step(spread, scales)
+    return jnp.where(quantized == 0, 0, origin + (quantized.astype(jnp.int32) - 1) * step)
 
 
 def _root_power(bits: jax.Array, sign: int) -> jax.Array:
@@ -140,13 +140,13 @@ def _top_half(bits: jax.Array) -> jax.Array:
 
 
 def _ratio_bound(first: jax.Array, second: jax.Array) -> jax.Array:
-    """A code is at most one step below its moment, so the ratio has a bound before codes exist."""
+    """Quantizing lowers a moment by one level at most, so the ratio has a bound beforehand."""
     ratio = first * _root_power(jnp.maximum(_bounded_bits(second) - _WIDEST_STEP, 0), -1)
     return _top_half(_magnitude(ratio))
 
 
-def first_grid(groups: Groups, first: jax.Array, second: jax.Array, old: Grid) -> Grid:
-    """A grid for moments that are at hand."""
+def initial_scales(groups: Groups, first: jax.Array, second: jax.Array, old: Scales) -> Scales:
+    """Scales for moments that are at hand."""
     bits = _bounded_bits(second)
     nonzero = jnp.where(bits == 0, _NONE, bits >> 16)
     halves = _reduce(groups.within, [nonzero], [], [_top_half(bits), _ratio_bound(first, second)])
@@ -154,43 +154,46 @@ def first_grid(groups: Groups, first: jax.Array, second: jax.Array, old: Grid) -
     return _fitted(Spans(least, least, greatest), ratio, old)
 
 
-def next_grid(
+def next_scales(
     groups: Groups,
-    first_codes: jax.Array,
-    second_codes: jax.Array,
-    old: Grid,
+    first_quantized: jax.Array,
+    second_quantized: jax.Array,
+    old: Scales,
     grad: jax.Array,
     average: Callable,
-) -> Grid:
-    """A grid for the moments after `grad`, bounded from the codes and the gradient's extremes.
+) -> Scales:
+    """Scales for the moments after `grad`, bounded from the old levels and the gradient's extremes.
 
     Given the exact second moments to reduce in several ways, a GPU would write them to memory.
     """
-    exact = average(*decode_moments(groups.beside, first_codes, second_codes, old), grad)
-    size, is_zero = _magnitude(grad), second_codes == 0
-    low_code, first_grad, total, count, high_code, high_grad, ratio = _reduce(
+    exact = average(*decode_moments(groups.beside, first_quantized, second_quantized, old), grad)
+    size, is_zero = _magnitude(grad), second_quantized == 0
+    low_level, first_grad, total, count, high_level, high_grad, ratio = _reduce(
         groups.within,
-        [jnp.where(is_zero, 255, second_codes), jnp.where(is_zero & (size > 0), size >> 16, _NONE)],
-        [second_codes, ~is_zero],
-        [second_codes, _top_half(size), _ratio_bound(*exact)],
+        [
+            jnp.where(is_zero, 255, second_quantized),
+            jnp.where(is_zero & (size > 0), size >> 16, _NONE),
+        ],
+        [second_quantized, ~is_zero],
+        [second_quantized, _top_half(size), _ratio_bound(*exact)],
     )
 
-    def after(code: jax.Array, grad_half: jax.Array) -> jax.Array:
-        second = from_bits(_second_bits(lambda x: x, code, old))
+    def after(level: jax.Array, grad_half: jax.Array) -> jax.Array:
+        second = from_bits(_second_bits(lambda x: x, level, old))
         return _bounded_bits(average(jnp.zeros_like(second), second, from_bits(grad_half << 16))[1])
 
     zero = jnp.zeros_like(total)
     starts = first_grad < _NONE  # an element gets its first gradient
-    least = jnp.where(count > 0, after(low_code, zero), _CEILING)
+    least = jnp.where(count > 0, after(low_level, zero), _CEILING)
     least = jnp.minimum(least, jnp.where(starts, after(zero, first_grad), _CEILING))
     mean = jnp.where(starts, least, after(lax.div(total, jnp.maximum(count, 1)), zero))
-    return _fitted(Spans(least, mean, after(high_code, high_grad)), ratio << 16, old)
+    return _fitted(Spans(least, mean, after(high_level, high_grad)), ratio << 16, old)
 
 
-def _fitted(spans: Spans, ratio: jax.Array, old: Grid) -> Grid:
-    """The `old` grid while it serves, as a move rounds all the second moments again.
+def _fitted(spans: Spans, ratio: jax.Array, old: Scales) -> Scales:
+    """The `old` scales while they are still valid, as new ones round all second moments again.
 
-    One that lies below the grid is raised to it, which only shortens that element's steps.
+    One that lies below the lowest level is raised to it, which only shortens that element's steps.
     """
     least, mean, greatest = spans
     # The mean lies this near the top only if five elements or fewer are far below.
@@ -200,29 +203,31 @@ def _fitted(spans: Spans, ratio: jax.Array, old: Grid) -> Grid:
     low, high = _ends(old)
     is_raised = least < floor
     covers = (greatest <= high) & (low <= floor + jnp.where(is_raised, 2 * margin, 0))
-    serves = covers & (high - low <= greatest - floor + 4 * margin + (2 << 16))
+    is_still_valid = covers & (high - low <= greatest - floor + 4 * margin + (2 << 16))
     # The raised elements would otherwise pull the floor down after themselves, a margin at a time.
-    low = jnp.where(serves, low, jnp.maximum(floor - jnp.where(is_raised, 0, margin), 0))
-    high = jnp.where(serves, high, greatest + jnp.minimum(margin, _CEILING - greatest) + 0xFFFF)
-    return Grid(_scale_for(ratio), (low >> 16).astype(jnp.int16), (high >> 16).astype(jnp.int16))
+    low = jnp.where(is_still_valid, low, jnp.maximum(floor - jnp.where(is_raised, 0, margin), 0))
+    high = jnp.where(
+        is_still_valid, high, greatest + jnp.minimum(margin, _CEILING - greatest) + 0xFFFF
+    )
+    return Scales(_scale_for(ratio), (low >> 16).astype(jnp.int16), (high >> 16).astype(jnp.int16))
 
 
 def encode_moments(
-    spread: Spread, first: jax.Array, second: jax.Array, grid: Grid, key: jax.Array
+    spread: Spread, first: jax.Array, second: jax.Array, scales: Scales, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     bits = _bounded_bits(second)
-    origin, step = _origin_and_step(spread, grid)
+    origin, step = _origin_and_step(spread, scales)
     level = (bits - origin).astype(jnp.float32) * (1 / step.astype(jnp.float32))
-    second_codes = jnp.where(bits == 0, 0, _round(level, 0, _LEVELS, key) + 1).astype(jnp.uint8)
-    # Without the fences, each reader of the codes would compute them again.
-    second_codes = fence(second_codes, key)
-    ratio = first * _root_power(_second_bits(spread, second_codes, grid), -1)
-    return fence(encode_signed(spread, ratio, grid.first_scale, mix(key)), key), second_codes
+    second_quantized = jnp.where(bits == 0, 0, _round(level, 0, _LEVELS, key) + 1).astype(jnp.uint8)
+    # Without the fences, each reader of the quantized values would compute them again.
+    second_quantized = fence(second_quantized, key)
+    ratio = first * _root_power(_second_bits(spread, second_quantized, scales), -1)
+    return fence(encode_signed(spread, ratio, scales.first_scale, mix(key)), key), second_quantized
 
 
 def decode_moments(
-    spread: Spread, first_codes: jax.Array, second_codes: jax.Array, grid: Grid
+    spread: Spread, first_quantized: jax.Array, second_quantized: jax.Array, scales: Scales
 ) -> tuple[jax.Array, jax.Array]:
-    bits = _second_bits(spread, second_codes, grid)
-    first = decode_signed(spread, first_codes, grid.first_scale) * _root_power(bits, 1)
+    bits = _second_bits(spread, second_quantized, scales)
+    first = decode_signed(spread, first_quantized, scales.first_scale) * _root_power(bits, 1)
     return first, from_bits(bits)

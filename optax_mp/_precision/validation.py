@@ -6,7 +6,7 @@ import jax
 import optax
 
 from optax_mp._core import checks, probe, search
-from optax_mp._core.dtypes import is_inexact, is_narrow
+from optax_mp._core.dtypes import is_inexact, is_low_precision
 from optax_mp._core.trees import Leaves, PyTree, by_path
 from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS, MasterFormat
@@ -62,22 +62,24 @@ def check_masters(
             "Apply updates with optax.apply_updates, which keeps the dtype; "
             "eqx.apply_updates and a plain + do not."
         )
-    wanted = {p: form.kept_dtype for p, form in formats.items() if form.kept_dtype is not None}
+    wanted = {
+        p: storage.kept_dtype for p, storage in formats.items() if storage.kept_dtype is not None
+    }
     other_dtypes = any(kept[path].dtype != wanted[path] for path in kept.keys() & wanted.keys())
     if other_dtypes or counts != FORMATS[mode].needs_noise:
         raise ValueError(
             f"The state was not made with master={mode!r} and these dtypes. Move a run "
             "from one mode to another with optax_mp.carry_over."
         )
-    narrow = {path: weights[path] for path in wanted}
-    checks.same_leaves("the 16-bit parameters", narrow, "the state", kept, checks.OTHER_TREE)
+    low_precision = {path: weights[path] for path in wanted}
+    checks.same_leaves("the 16-bit parameters", low_precision, "the state", kept, checks.OTHER_TREE)
 
 
-def refuse_narrowed(state: PyTree, init: Callable[[PyTree], PyTree], params: PyTree) -> None:
-    """Raises if `state` has 16-bit floats where `init` makes wider ones."""
-    if not any(is_inexact(x) and is_narrow(x) for x in jax.tree.leaves(state)):
+def refuse_downcast(state: PyTree, init: Callable[[PyTree], PyTree], params: PyTree) -> None:
+    """Raises if `state` has 16-bit floats where `init` makes float32."""
+    if not any(is_inexact(x) and is_low_precision(x) for x in jax.tree.leaves(state)):
         return
     fresh = probe.state_shapes(init, params)
     for path, x in by_path(state).items():
         if is_inexact(x) and path in fresh:
-            checks.not_narrowed(path, x, fresh[path].dtype)
+            checks.not_downcast(path, x, fresh[path].dtype)

@@ -2,7 +2,7 @@
 
 A state is a NamedTuple. It may have:
 
-- `holdings()`, which lists its arrays that are not scalars.
+- `declare_arrays()`, which lists its arrays that are not scalars.
 - `family()`, a name that it shares with the other classes that `carry_over` may fill it from.
 - `to_plain` and `from_plain`, if it keeps its arrays in a format: see `Portable`.
 - `check_continues(old)`, which raises if `carry_over` can't fill it from `old`.
@@ -33,7 +33,7 @@ class Role(enum.Enum):
     BOOKKEEPING = enum.auto()  # an entry for each leaf, by position
 
 
-class Held(NamedTuple):
+class StateArray(NamedTuple):
     role: Role
     owner: str | None  # the path of the one parameter that the arrays belong to
     arrays: PyTree
@@ -60,9 +60,9 @@ class Portable(Protocol):
         """A state like this one, which holds `plain`."""
 
 
-def each_leaf(role: Role, tree: PyTree) -> list[Held]:
-    """The holdings of a tree that has the parameters' paths."""
-    return [Held(role, path, array) for path, array in by_path(tree).items()]
+def each_leaf(role: Role, tree: PyTree) -> list[StateArray]:
+    """The declarations for a tree that has the parameters' paths."""
+    return [StateArray(role, path, array) for path, array in by_path(tree).items()]
 
 
 def owner_by_path(path: str, params: Collection[str]) -> str | None:
@@ -77,13 +77,13 @@ def owner_by_path(path: str, params: Collection[str]) -> str | None:
     return None
 
 
-def declared_by(record: Any) -> list[Held]:
+def declared_by(record: Any) -> list[StateArray]:
     if isinstance(record, optax.MultiStepsState):
         return each_leaf(Role.ACCUMULATOR, record.acc_grads)
-    return record.holdings() if hasattr(record, "holdings") else []
+    return record.declare_arrays() if hasattr(record, "declare_arrays") else []
 
 
-def declared(state: PyTree) -> Iterator[Held]:
+def declared(state: PyTree) -> Iterator[StateArray]:
     """What all the records of `state` say that they hold."""
     for _, record in search.walk(state):
         yield from declared_by(record)
@@ -94,13 +94,13 @@ def in_role(role: Role, state: PyTree) -> list[tuple[str, jax.Array]]:
     return [(x.owner, x.arrays) for x in declared(state) if x.role is role and x.owner is not None]
 
 
-def with_arrays(record: Any, new_array: Callable[[Held], Any]) -> Any:
+def with_arrays(record: Any, new_array: Callable[[StateArray], Any]) -> Any:
     """`record` with `new_array(held)` for each array that it declares, unless that is None."""
     new = {id(held.arrays): x for held in declared_by(record) if (x := new_array(held)) is not None}
     return jax.tree.map(lambda array: new.get(id(array), array), record) if new else record
 
 
-def holdings(state: PyTree, params: dict[str, Any]) -> dict[int, Held]:
+def classify_arrays(state: PyTree, params: dict[str, Any]) -> dict[int, StateArray]:
     """What each array of `state` is, by its `id`. Counts and other scalars are left out."""
     found = {}
     for path, array in by_path(state).items():
@@ -109,15 +109,15 @@ def holdings(state: PyTree, params: dict[str, Any]) -> dict[int, Held]:
         is_scalar_moment = owner not in (None, "<root>") and shape == params[owner].shape
         is_key = not is_inexact(array) and shape == (2,) and array.dtype == "uint32"
         if is_scalar_moment or (shape and not is_key):
-            found[id(array)] = Held(Role.MOMENT, owner, array, declared=False)
+            found[id(array)] = StateArray(Role.MOMENT, owner, array, declared=False)
     for held in declared(state):
         found |= {id(array): held for array in jax.tree.leaves(held.arrays)}
     return found
 
 
-def strangers(state: PyTree, params: dict[str, Any]) -> list[str]:
+def undeclared_classes(state: PyTree, params: dict[str, Any]) -> list[str]:
     """The names of the classes in `state` that have arrays and don't say what those are."""
-    held = holdings(state, params)
+    held = classify_arrays(state, params)
     holders = {id(x): record for _, record in search.walk(state) for x in jax.tree.leaves(record)}
     silent = (holders.get(key) for key, x in held.items() if not x.declared)
     return sorted({type(record).__name__ for record in silent if record is not None})

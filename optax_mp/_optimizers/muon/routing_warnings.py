@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from optax_mp._numerics.folds import Fold
+from optax_mp._numerics.matrix_axes import MatrixAxes
 
 _TABLE = re.compile(
     r"(.*_)?(table|lookup|codebook|pos|positions?|posemb|tokens?|cls|registers?|vocab)(_.*)?"
@@ -17,7 +17,7 @@ _TABLE = re.compile(
 class Leaf(NamedTuple):
     shape: tuple[int, ...]
     stacked: int  # the leading axes that `stacked=` has declared
-    fold: Fold | None  # None for AdamW
+    matrix_axes: MatrixAxes | None  # None for AdamW
     kind: str  # what the rules took it for
 
 
@@ -41,9 +41,9 @@ class Neighbours:
             if leaf.kind == "embedding or head" and len(shape) == 2 and shape[0] != shape[1]:
                 self._table_lengths.add(max(shape))
             stacked_axes = {*range(leaf.stacked)}
-            if leaf.fold is not None:
-                self._sides.update(set(leaf.fold.sizes(shape)[1:]))
-                stacked_axes.update(leaf.fold.batch(len(shape)))
+            if leaf.matrix_axes is not None:
+                self._sides.update(set(leaf.matrix_axes.sizes(shape)[1:]))
+                stacked_axes.update(leaf.matrix_axes.batch(len(shape)))
             for axis, top in itertools.product(stacked_axes, (path.partition("/")[0], None)):
                 self._stacks[top, shape[: axis + 1]].add(path)
 
@@ -59,10 +59,10 @@ class Neighbours:
 
 
 def doubt(path: str, leaf: Leaf, neighbours: Neighbours) -> Doubt | None:
-    assert leaf.fold is not None
+    assert leaf.matrix_axes is not None
     names = [name for name in path.lower().split("/") if not name.isdigit()] or [""]
     own_name = names[-2] if names[1:] and names[-1] in ("weight", "kernel") else names[-1]
-    sides = leaf.fold.sizes(leaf.shape)[1:]
+    sides = leaf.matrix_axes.sizes(leaf.shape)[1:]
     # A router has a row for each of the experts beside it.
     if (
         leaf.kind == "matrix"

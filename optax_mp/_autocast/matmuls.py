@@ -1,4 +1,4 @@
-"""Running one product as its rule says."""
+"""Running one matmul as its rule says."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Array:
 
 
 def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array:
-    # XLA sums a 16-bit product in float32, and JAX gives its derivatives the same dtypes.
+    # XLA sums a 16-bit matmul in float32, and JAX gives its derivatives the same dtypes.
     return jaxprs.bind(equation, operands, preferred_element_type=np.dtype(dtype))[0]
 
 
@@ -48,21 +48,21 @@ def _with_float32_result(equation: Equation, operands: Sequence[Any]) -> jax.Arr
             for side in (0, 1)
             if not isinstance(tangents[side], SymbolicZero)
         ]
-        # `exact`, and not `product`: a checkpoint's policy must see that this is a matmul.
+        # `exact`, and not `matmul`: a checkpoint's policy must see that this is a matmul.
         return exact(*primals), functools.reduce(lax.add, terms)
 
-    product = jax.custom_jvp(lambda *operands: exact(*operands))
-    product.defjvp(jvp, symbolic_zeros=True)
-    return product(*operands)
+    matmul = jax.custom_jvp(lambda *operands: exact(*operands))
+    matmul.defjvp(jvp, symbolic_zeros=True)
+    return matmul(*operands)
 
 
 def _from_16_bits(dtype: Any, fn: Callable, *arguments: Any) -> Any:
-    """The float32 function `fn`, whose products take operands in `dtype` and give float32."""
+    """The float32 function `fn`, whose matmuls take operands in `dtype` and give float32."""
     program = jax.make_jaxpr(fn)(*arguments)
     values = Values(program, arguments, None)
     for equation in jaxprs.equations(program):
         operands = list(map(values.stored, equation.invars))
-        if jaxprs.name(equation) in jaxprs.PRODUCTS:
+        if jaxprs.name(equation) in jaxprs.MATMULS:
             results = [_with_result_in(jnp.float32, equation, *_cast(operands, dtype))]
         else:
             results = jaxprs.bind(equation, operands)
@@ -71,7 +71,7 @@ def _from_16_bits(dtype: Any, fn: Callable, *arguments: Any) -> Any:
 
 
 def _reduced_in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Array:
-    """The product and both its gradients have float32 results, which the devices then add.
+    """The matmul and both its gradients have float32 results, which the devices then add.
 
     Which sums are split is known only to the compiler, so all are treated alike.
     """
@@ -89,16 +89,16 @@ def _reduced_in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Arra
         gradients = [_from_16_bits(dtype, fn, *arguments).astype(dtype) for fn in sides]
         return *gradients, *[None] * len(operands[2:])
 
-    product = jax.custom_vjp(lambda *operands: exact(*operands))
-    product.defvjp(lambda *operands: (exact(*operands), operands), backward)
-    return product(*operands)
+    matmul = jax.custom_vjp(lambda *operands: exact(*operands))
+    matmul.defvjp(lambda *operands: (exact(*operands), operands), backward)
+    return matmul(*operands)
 
 
 def lowered(equation: Equation, operands: Sequence[Any], rule: Rule, how: Arithmetic) -> jax.Array:
     operands = _cast(operands, how.dtype)
     stays_exact = rule is Rule.BEFORE_A_CHOICE and how.dtype != jnp.float32
     if how.in_float8 and not stays_exact and float8.suits(equation):
-        return float8.product(equation, operands[0], operands[1], how.reduces_in_float32)
+        return float8.run(equation, operands[0], operands[1], how.reduces_in_float32)
     if how.reduces_in_float32:
         result = _reduced_in_float32(equation, operands)
         return result if stays_exact else result.astype(how.dtype)

@@ -10,7 +10,7 @@ import pytest
 
 import optax_mp as omp
 from optax_mp._core import dataflow
-from optax_mp._core.platforms import forms_of
+from optax_mp._core.platforms import simulated_platform
 from optax_mp._numerics import norms
 from optax_mp._precision import master_step
 from tests.helpers import NAN, arr, bf16, f16, stepper
@@ -59,7 +59,7 @@ def test_no_16_bit_argument_is_widened_but_through_a_barrier(tx, dtype):
                 passed = [x for x, mark in zip(inner.invars[::-1], marks[::-1]) if mark]
                 yield from widened_bare(inner, passed)
 
-    with forms_of("gpu"):
+    with simulated_platform("gpu"):
         traced = jax.make_jaxpr(tx.update)(params, jax.eval_shape(tx.init, params), params).jaxpr
     narrow = [x for x in traced.invars if x.aval.dtype == dtype]
     assert len(narrow) == 4
@@ -86,7 +86,7 @@ def test_a_jitted_inner_optimizer_hears_nothing_stale():
             assert (updates < 0).all()
 
 
-@pytest.mark.usefixtures("each_form")
+@pytest.mark.usefixtures("each_platform")
 def test_the_derivative_of_a_skipped_step_is_zero():
     def after(rate):
         tx, weights = omp.mixed_precision(omp.adamw(rate)), jnp.ones(1, bf16)
@@ -123,7 +123,7 @@ def test_an_accelerator_selects_each_moment_once(inner):
         selected.extend(run is not None for x in made if x is new)
         return select(run, new, old)
 
-    with forms_of("gpu"), mock.patch.object(master_step, "select", watching):
+    with simulated_platform("gpu"), mock.patch.object(master_step, "select", watching):
         jax.eval_shape(tx.update, TREE, jax.eval_shape(tx.init, TREE), TREE)
     assert selected == [False] * len(made) != []
 
@@ -132,7 +132,7 @@ def test_an_accelerator_selects_each_moment_once(inner):
 def test_only_on_a_tpu_the_update_follows_from_the_new_average(platform):
     """A TPU writes both in one pass only if one is computed from the other."""
     tx, weights = omp.mixed_precision(omp.track_ema(0.9)), jnp.ones(3)
-    with forms_of(platform):
+    with simulated_platform(platform):
         flow = dataflow.trace(lambda s: tx.update(weights, s, weights)[0], tx.init(weights))
     (sources,) = flow.results.values()
     assert any(path.endswith("average") for path in sources) == (platform == "tpu")

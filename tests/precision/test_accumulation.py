@@ -11,7 +11,7 @@ import optax_mp as omp
 from tests import reference
 from tests.helpers import INF, NAN, apply, arr, assert_same_bits, bf16, f32, random_tree, stepper
 
-pytestmark = pytest.mark.usefixtures("each_form")
+pytestmark = pytest.mark.usefixtures("each_platform")
 SGD = optax.sgd(1.0)
 WEIGHTED = omp.mixed_precision(
     optax.chain(omp.clip_by_global_norm(9.0), SGD),

@@ -1,4 +1,4 @@
-"""Muon's links: momentum, orthogonalization and the shape factor."""
+"""Muon's transformations: momentum, orthogonalization and the shape factor."""
 
 import functools
 import math
@@ -13,15 +13,15 @@ from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, real_dtype
 from optax_mp._core.fields import as_field, field_entries, unboxed
-from optax_mp._core.holdings import Held, Plain, Role, each_leaf
 from optax_mp._core.sharding import placed_like, zeros_beside
+from optax_mp._core.state_arrays import Plain, Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree
-from optax_mp._core.updates import as_updates, trainable, wide_leaves
+from optax_mp._core.updates import as_updates, trainable, upcast_leaves
 from optax_mp._formats.moment_format import MomentumFormat
 from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
 from optax_mp._formats.momentum_store import Momenta
-from optax_mp._numerics.folds import Fold
 from optax_mp._numerics.iteration import Coefficients, Iteration
+from optax_mp._numerics.matrix_axes import MatrixAxes
 from optax_mp._numerics.newton_schulz import orthogonalize_all
 from optax_mp._numerics.norms import safe_sqrt
 from optax_mp._optimizers.muon.pieces import Pieces
@@ -41,9 +41,9 @@ class MuonState(NamedTuple):
     momentum_scales: Any  # of the leaves whose momentum is in 8 bits
     unit_moments: Any  # NorMuon's
 
-    def holdings(self) -> list[Held]:
+    def declare_arrays(self) -> list[StateArray]:
         units = each_leaf(Role.MOMENT, field_entries(self.unit_moments))
-        return Momenta(self.momenta, self.momentum_scales).holdings() + units
+        return Momenta(self.momenta, self.momentum_scales).declare_arrays() + units
 
     def to_plain(self, weights: Leaves) -> Plain:
         momenta = Momenta(self.momenta, self.momentum_scales)
@@ -55,11 +55,11 @@ class MuonState(NamedTuple):
 
 
 def _last_two(leaves: Leaves) -> dict[str, Pieces]:
-    return {path: Pieces(Fold.last_two(x.ndim)) for path, x in leaves.items() if x.ndim >= 2}
+    return {path: Pieces(MatrixAxes.last_two(x.ndim)) for path, x in leaves.items() if x.ndim >= 2}
 
 
-def _unit_zeros(x: jax.Array, fold: Fold) -> jax.Array:
-    shape = tuple(1 if axis in fold.inputs else size for axis, size in enumerate(x.shape))
+def _unit_zeros(x: jax.Array, matrix_axes: MatrixAxes) -> jax.Array:
+    shape = tuple(1 if axis in matrix_axes.inputs else size for axis, size in enumerate(x.shape))
     return zeros_beside(x, shape, real_dtype(x.dtype))
 
 
@@ -76,12 +76,14 @@ def _nesterov(momentum: Number, buffer: jax.Array, grad: jax.Array) -> tuple[jax
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _equalize_units(x: jax.Array, moment: jax.Array, fold: Fold) -> tuple[jax.Array, jax.Array]:
+def _equalize_units(
+    x: jax.Array, moment: jax.Array, matrix_axes: MatrixAxes
+) -> tuple[jax.Array, jax.Array]:
     """NorMuon: divides each output unit by its running RMS, and restores each matrix's norm."""
-    power = jnp.mean(jnp.real(x * jnp.conj(x)), fold.inputs, keepdims=True)
+    power = jnp.mean(jnp.real(x * jnp.conj(x)), matrix_axes.inputs, keepdims=True)
     moment = placed_like(_UNIT_DECAY * moment + (1 - _UNIT_DECAY) * power, moment)
     weight = 1 / jnp.maximum(moment, 1e-16)
-    before, after = (p.sum(fold.outputs, keepdims=True) for p in (power, power * weight))
+    before, after = (p.sum(matrix_axes.outputs, keepdims=True) for p in (power, power * weight))
     return multiply(x, safe_sqrt(weight * before / jnp.where(after > 0, after, 1))), moment
 
 
@@ -107,10 +109,10 @@ class MuonRule(NamedTuple):
     ) -> "MuonRule":
         momentum = checks.decay_rate("momentum", momentum)
         scale = checks.choice("scale", scale, SHAPE_FACTORS)
-        form = chosen_for_momentum("Muon", moments)
-        return cls(momentum, nesterov, scale, bool(normuon), form, iteration)
+        storage = chosen_for_momentum("Muon", moments)
+        return cls(momentum, nesterov, scale, bool(normuon), storage, iteration)
 
-    def link(
+    def transformation(
         self, pieces_of: Callable[[Leaves], dict[str, Pieces]]
     ) -> optax.GradientTransformationExtraArgs:
         def init(params: PyTree) -> MuonState:
@@ -118,7 +120,7 @@ class MuonRule(NamedTuple):
             units = None
             if self.normuon:
                 matrices = pieces_of(leaves).items()
-                units = as_field({p: _unit_zeros(leaves[p], x.fold) for p, x in matrices})
+                units = as_field({p: _unit_zeros(leaves[p], x.matrix_axes) for p, x in matrices})
             return MuonState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, self.moments), units)
 
         def update(
@@ -152,9 +154,13 @@ class MuonRule(NamedTuple):
             pieces = matrices[path]
             if self.normuon:
                 pairs = zip(parts, pieces.cut(units[path]))
-                parts, moments = zip(*(_equalize_units(*pair, pieces.fold) for pair in pairs))
+                parts, moments = zip(
+                    *(_equalize_units(*pair, pieces.matrix_axes) for pair in pairs)
+                )
                 units[path] = pieces.join(moments, units[path])
-            factors = [SHAPE_FACTORS[self.scale](*pieces.fold.sizes(x.shape)[1:]) for x in parts]
+            factors = [
+                SHAPE_FACTORS[self.scale](*pieces.matrix_axes.sizes(x.shape)[1:]) for x in parts
+            ]
             steps[path] = pieces.join(list(map(multiply, parts, factors)), directions[path])
         return steps, units
 
@@ -164,8 +170,10 @@ def _orthogonalized(
 ) -> dict[str, Any]:
     """The orthogonalized pieces of each leaf that `matrices` names."""
     parts = {path: pieces.cut(leaves[path]) for path, pieces in matrices.items()}
-    folds = [matrices[path].fold for path in parts for _ in parts[path]]
-    done = iter(orthogonalize_all([x for each in parts.values() for x in each], folds, iteration))
+    all_axes = [matrices[path].matrix_axes for path in parts for _ in parts[path]]
+    done = iter(
+        orthogonalize_all([x for each in parts.values() for x in each], all_axes, iteration)
+    )
     return {path: [next(done) for _ in each] for path, each in parts.items()}
 
 
@@ -175,12 +183,24 @@ def orthogonalize(
     coefficients: Coefficients = "keller",
     dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Applies `newton_schulz` to each leaf of rank 2 or more.
+    """Orthogonalizes the last two axes of each leaf of rank 2 or more, by Newton-Schulz steps.
 
     Args:
-        steps: As in `newton_schulz`.
-        coefficients: As in `newton_schulz`.
-        dtype: As in `newton_schulz`.
+        steps: The number of Newton-Schulz steps. None is 5, or the length of a table of
+            coefficients with several rows.
+        coefficients: The polynomial `a x + b x³ + c x⁵` that each step applies to the singular
+            values: "keller", "polar_express", or a row `(a, b, c)` for each step. The last row is
+            used for any further steps.
+        dtype: The dtype of the inputs of Newton-Schulz's matmuls. None is float32 on a CPU, float16
+            on a GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
+
+    Returns:
+        An optax gradient transformation with no state. Vectors and scalars pass through it.
+
+    References:
+        Jordan et al., Muon, 2024: <https://kellerjordan.github.io/posts/muon/>
+
+        Amsel et al., The Polar Express, 2025: <https://arxiv.org/abs/2505.16932>
 
     Examples:
         >>> tx, grads = omp.orthogonalize(coefficients="polar_express", steps=8), 300 * jnp.eye(2)
@@ -192,7 +212,7 @@ def orthogonalize(
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        leaves = wide_leaves(grads)
+        leaves = upcast_leaves(grads)
         for path, (whole,) in _orthogonalized(leaves, _last_two(leaves), iteration).items():
             leaves[path] = whole
         return as_updates(grads, leaves, params), state
@@ -217,16 +237,30 @@ def scale_by_muon(
     factor. Vectors and scalars get the momentum alone.
 
     Args:
-        momentum: The decay of `buf`.
-        nesterov: If False, `buf` itself is orthogonalized.
-        scale: The shape factor. "spectral" is `sqrt(max(1, out / in))`. "match_adamw" is
-            `0.2 * sqrt(max(in, out))`, which suits AdamW's learning rates.
-        normuon: Evens out the output units by a second moment with decay 0.95, and keeps each
-            matrix's RMS (NorMuon, Li et al., 2025).
-        moments: As in `scale_by_adam`, for `buf`.
-        steps: As in `newton_schulz`.
-        coefficients: As in `newton_schulz`.
-        dtype: As in `newton_schulz`.
+        momentum: The decay rate of the momentum.
+        nesterov: Whether to orthogonalize Nesterov's look-ahead, and not the momentum itself.
+        scale: The factor for a matrix's shape. "spectral" is `sqrt(max(1, out / in))`.
+            "match_adamw" is `0.2 * sqrt(max(in, out))`, which suits AdamW's learning rates.
+        normuon: Whether to even out the output units by a second moment with decay 0.95, as NorMuon
+            does. Each matrix keeps its RMS.
+        moments: How the momentum is stored: "float32", "bfloat16" or "int8", or the dtype of that
+            name. "int8_columns" quantizes down the columns, which suits a TPU.
+        steps: The number of Newton-Schulz steps. None is 5, or the length of a table of
+            coefficients with several rows.
+        coefficients: The polynomial `a x + b x³ + c x⁵` that each step applies to the singular
+            values: "keller", "polar_express", or a row `(a, b, c)` for each step. The last row is
+            used for any further steps.
+        dtype: The dtype of the inputs of Newton-Schulz's matmuls. None is float32 on a CPU, float16
+            on a GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
+
+    Returns:
+        An optax gradient transformation, whose state is a `MuonState`. Its updates are in float32,
+        and are not yet scaled by a learning rate.
+
+    References:
+        Jordan et al., Muon, 2024: <https://kellerjordan.github.io/posts/muon/>
+
+        Li et al., NorMuon, 2025: <https://arxiv.org/abs/2510.05491>
 
     Examples:
         >>> tx, grads = omp.scale_by_muon(coefficients="polar_express", steps=8), jnp.ones((1, 4))
@@ -235,4 +269,4 @@ def scale_by_muon(
     """
     iteration = Iteration.checked(steps, coefficients, dtype)
     rule = MuonRule.checked(momentum, nesterov, scale, normuon, moments, iteration)
-    return rule.link(_last_two)
+    return rule.transformation(_last_two)

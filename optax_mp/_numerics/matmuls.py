@@ -1,4 +1,4 @@
-"""Newton-Schulz's matrix products, as each platform does them best."""
+"""Newton-Schulz's matmuls, as each platform does them best."""
 
 import itertools
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# For each platform: the inputs' default dtype, the panels that a symmetric product is cut into,
-# and the size from which that pays. A TPU has no float16 products.
+# For each platform: the inputs' default dtype, the panels that a symmetric matmul is cut into,
+# and the size from which that pays. A TPU has no float16 matmuls.
 _BY_PLATFORM = {
     "cpu": (jnp.float32, 4, 384),
     "gpu": (jnp.float16, 2, 4096),
@@ -17,28 +17,28 @@ _BY_PLATFORM = {
 }
 
 
-class Products(NamedTuple):
-    """Matrix products with inputs in `dtype`, summed and returned in 32 bits or more."""
+class Matmuls(NamedTuple):
+    """Matmuls with inputs in `dtype`, summed and returned in 32 bits or more."""
 
     dtype: np.dtype
     panels: int
     least_cut: int
 
     @classmethod
-    def of(cls, platform: str, matrices: np.dtype, wanted: np.dtype | None) -> "Products":
+    def of(cls, platform: str, matrices: np.dtype, wanted: np.dtype | None) -> "Matmuls":
         default, panels, least_cut = _BY_PLATFORM[platform]
         if wanted is None or matrices.kind == "c":
             wanted = np.dtype(default) if matrices == np.float32 else matrices
         return cls(wanted, panels, least_cut)
 
     @property
-    def is_narrow(self) -> bool:
+    def is_low_precision(self) -> bool:
         return self.dtype.itemsize < 4
 
     @property
-    def suit_gram_form(self) -> bool:
+    def suit_gram_iteration(self) -> bool:
         """Even float16 leaves a matrix of low rank ten times as far off as plain bfloat16 steps."""
-        return not self.is_narrow
+        return not self.is_low_precision
 
     def cuts(self, size: int) -> bool:
         return self.panels > 1 and size >= self.least_cut
@@ -49,7 +49,7 @@ class Products(NamedTuple):
             a.astype(self.dtype),
             b.astype(self.dtype),
             (((1,), (b_axis,)), ((), ())),
-            precision=lax.Precision.DEFAULT if self.is_narrow else lax.Precision.HIGHEST,
+            precision=lax.Precision.DEFAULT if self.is_low_precision else lax.Precision.HIGHEST,
             preferred_element_type=a.dtype,
         )
 

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 
 
-class Fold(NamedTuple):
+class MatrixAxes(NamedTuple):
     """Which axes of a leaf are a matrix's input and output. The others are a batch."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
     @classmethod
-    def last_two(cls, rank: int) -> "Fold":
+    def last_two(cls, rank: int) -> "MatrixAxes":
         return cls((rank - 2,), (rank - 1,))
 
-    def behind(self, leading: int) -> "Fold":
-        """The same fold, for a leaf with that many more axes in front."""
-        return Fold(*(tuple(axis + leading for axis in axes) for axes in self))
+    def behind(self, leading: int) -> "MatrixAxes":
+        """The same axes, for a leaf with that many more axes in front."""
+        return MatrixAxes(*(tuple(axis + leading for axis in axes) for axes in self))
 
     def batch(self, rank: int) -> tuple[int, ...]:
         return tuple(axis for axis in range(rank) if axis not in self.inputs + self.outputs)
