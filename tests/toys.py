@@ -58,7 +58,7 @@ class HeavyBallState(NamedTuple):
     velocities: Any
     recent_weights: Any
 
-    def declare_arrays(self):
+    def holdings(self):
         moments = each_leaf(Role.MOMENT, self.velocities)
         return moments + each_leaf(Role.AVERAGE, self.recent_weights)
 

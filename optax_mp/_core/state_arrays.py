@@ -2,7 +2,7 @@
 
 A state is a NamedTuple. It may have:
 
-- `declare_arrays()`, which lists its arrays that are not scalars.
+- `holdings()`, which lists its arrays that are not scalars.
 - `family()`, a name that it shares with the other classes that `carry_over` may fill it from.
 - `to_plain` and `from_plain`, if it keeps its arrays in a format: see `Portable`.
 - `check_continues(old)`, which raises if `carry_over` can't fill it from `old`.
@@ -80,7 +80,7 @@ def owner_by_path(path: str, params: Collection[str]) -> str | None:
 def declared_by(record: Any) -> list[StateArray]:
     if isinstance(record, optax.MultiStepsState):
         return each_leaf(Role.ACCUMULATOR, record.acc_grads)
-    return record.declare_arrays() if hasattr(record, "declare_arrays") else []
+    return record.holdings() if hasattr(record, "holdings") else []
 
 
 def declared(state: PyTree) -> Iterator[StateArray]:

@@ -53,7 +53,7 @@ class AdamState(NamedTuple):
     def family(self) -> str:
         return "adam"
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         if not field_entries(self.by_layout):
             return []
         (arrays,), sharding = self.by_layout.values(), named(_options_of(self)[0]).sharding

@@ -37,7 +37,7 @@ class Momenta(NamedTuple):
         scales = {path: m.scale for path, m in stored.items() if m.scale is not None}
         return cls(values, as_field(scales) if storage.has_scales else None)
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return [
             StateArray(Role.MOMENT, path, tuple(m), True, of_momentum(m).sharding)
             for path, m in self._read().items()

@@ -23,7 +23,7 @@ class EmaState(NamedTuple):
     ema_count: jax.Array
     average: PyTree
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return each_leaf(Role.AVERAGE, self.average)
 
 

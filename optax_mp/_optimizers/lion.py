@@ -28,8 +28,8 @@ class LionState(NamedTuple):
     def family(self) -> str:
         return "lion"
 
-    def declare_arrays(self) -> list[StateArray]:
-        return Momenta(self.momenta, self.momentum_scales).declare_arrays()
+    def holdings(self) -> list[StateArray]:
+        return Momenta(self.momenta, self.momentum_scales).holdings()
 
     def to_plain(self, weights: Leaves) -> Plain:
         momenta = Momenta(self.momenta, self.momentum_scales)

@@ -33,7 +33,7 @@ class WindowState(NamedTuple):
     def family(self) -> str:
         return "accumulation"
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return each_leaf(Role.ACCUMULATOR, self.mean_gradient)
 
 
@@ -49,7 +49,7 @@ class WeightedWindowState(NamedTuple):
     def family(self) -> str:
         return "accumulation"
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return each_leaf(Role.ACCUMULATOR, self.mean_gradient)
 
     def check_continues(self, old: "Window") -> None:

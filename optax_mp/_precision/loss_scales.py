@@ -38,7 +38,7 @@ class DynamicScaleState(NamedTuple):
     def family(self) -> str:
         return "loss scale"
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return [StateArray(Role.BOOKKEEPING, None, self.overflowed_leaves)]
 
 

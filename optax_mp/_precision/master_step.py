@@ -34,7 +34,7 @@ class MasterState(NamedTuple):
     inner_state: PyTree
     rounding_count: jax.Array | None  # the steps taken, if weights are rounded stochastically
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return each_leaf(Role.MASTER, self.masters)
 
 

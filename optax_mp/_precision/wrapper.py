@@ -34,7 +34,7 @@ class MixedPrecisionState(NamedTuple):
     skipped_in_a_row: jax.Array
     skipped_leaves: jax.Array
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         return [StateArray(Role.BOOKKEEPING, None, self.skipped_leaves)]
 
 

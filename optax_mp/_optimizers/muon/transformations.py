@@ -41,9 +41,9 @@ class MuonState(NamedTuple):
     momentum_scales: Any  # of the leaves whose momentum is in 8 bits
     unit_moments: Any  # NorMuon's
 
-    def declare_arrays(self) -> list[StateArray]:
+    def holdings(self) -> list[StateArray]:
         units = each_leaf(Role.MOMENT, field_entries(self.unit_moments))
-        return Momenta(self.momenta, self.momentum_scales).declare_arrays() + units
+        return Momenta(self.momenta, self.momentum_scales).holdings() + units
 
     def to_plain(self, weights: Leaves) -> Plain:
         momenta = Momenta(self.momenta, self.momentum_scales)
