@@ -12,3 +12,5 @@ os.environ.update(
     TPU_LOG_DIR="disabled",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
 )
+# XLA logs an error for each model that doesn't fit, and some are meant not to.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -58,13 +58,16 @@ def largest_models(report: Report) -> None:
     title = "a Llama's whole step, at 2048 tokens, with each layer rematerialized"
     report.table(title, "step", "bytes kept a parameter", "13.0B, GB", *columns)
     for name in [FACTORED] if report.bounded_only else MODES:
-        peaks = [train_peak(STEPS[name], size, "H100") for size in sizes]
-        fitting = np.interp(GIGABYTES, peaks, list(map(_billions, sizes)))
+        peaks: dict[transformer.Size, float] = {}
+        for size in sizes:
+            if size == large or max(peaks.values(), default=0) < max(GIGABYTES):
+                peaks[size] = train_peak(STEPS[name], size, "H100")
+        fitting = np.interp(GIGABYTES, list(peaks.values()), list(map(_billions, peaks)))
         kept_bound, peak_bound = (3.05, 72) if name == FACTORED else (None, None)
         table_row(
             name,
             report.figure(f"the state of {name}", _kept(STEPS[name], large), kept_bound),
-            report.figure(f"the 13B peak of {name}", peaks[sizes.index(large)], peak_bound),
+            report.figure(f"the 13B peak of {name}", peaks[large], peak_bound),
             *(f"{billions:.1f}B" for billions in fitting[: len(columns)]),
         )
 

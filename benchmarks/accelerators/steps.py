@@ -17,6 +17,7 @@ from benchmarks.workloads import abstract
 
 # Large enough that a TPU keeps neither matrix on the chip.
 TREE = {"square": (8192, 8192), "wide": (4096, 16384), "vector": (4096,)}
+_FEW_ROWS = {"matrix": (1000, 16384)}  # a GPU sums these columns in another way
 _CONTROL_FLOW = {"conditional", "while", "scatter"}
 
 
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     temporaries: float | None = None
     devices: int = 1
     explicit: bool = False
+    shapes: workloads.Shapes = TREE  # on each device
 
 
 # The bounds that are not the limit plus a half, with 0.25 of temporaries. None has no bounds.
@@ -65,6 +67,9 @@ def _rows(on_gpu: bool) -> dict[str, Row]:
         rows[name] = Row(contender, *(_ON_GPU if on_gpu else _ON_TPU).get(name, usual) or ())
     rows["full, on 8 devices"] = rows["full"]._replace(devices=8)
     rows["full, on 8 Explicit devices"] = rows["full"]._replace(devices=8, explicit=True)
+    for name, devices in (("1000 rows", 1), ("on 8 devices", 8)):
+        few_rows = rows["stochastic, factored"]._replace(devices=devices, shapes=_FEW_ROWS)
+        rows[f"stochastic, factored, {name}"] = few_rows
     for master in ("full", "remainder", "stochastic"):
         accumulating = contenders.ours(None, master=master, accumulate=4)
         rows[f"{master}, accumulate=4"] = Row(accumulating, None, 2.25)
@@ -83,9 +88,9 @@ def compile_optimizer(
 
 
 def _compile_row(report: Report, row: Row) -> tuple[Compiled, instructions.Estimate | None]:
-    shapes = {k: (x[0] * row.devices, *x[1:]) if x[1:] else x for k, x in TREE.items()}
+    shapes = {k: (x[0] * row.devices, *x[1:]) if x[1:] else x for k, x in row.shapes.items()}
     mesh = compilers.mesh(report.platform, row.devices, row.explicit)
-    if not report.on_gpu or row.devices > 1 or row.contender.limit is None:
+    if not report.on_gpu or row.devices > 1 or row.shapes != TREE or row.contender.limit is None:
         return compile_optimizer(row.contender, shapes, mesh), None
     with tempfile.TemporaryDirectory() as name:
         options = instructions.dump_options(Path(name))
@@ -96,12 +101,12 @@ def _compile_row(report: Report, row: Row) -> tuple[Compiled, instructions.Estim
 def optimizer_steps(report: Report) -> None:
     columns = "moved", "limit", "temporaries", "kernels", "instructions", "ps", "times optax"
     report.table("the optimizer step, for each parameter; times are estimated", "step", *columns)
-    count, picoseconds = workloads.size(TREE), {}
+    picoseconds = {}
     for name, row in _rows(report.on_gpu).items():
         if report.bounded_only and row.temporaries is None and name != BY_HAND:
             continue
         compiled, estimate = _compile_row(report, row)
-        cost, times = compiled.program.cost(), ["", "", ""]
+        count, cost, times = workloads.size(row.shapes), compiled.program.cost(), ["", "", ""]
         report.moved[name] = cost.traffic / count
         if report.on_gpu and row.moved is not None:
             found = compiled.program.opcodes & _CONTROL_FLOW

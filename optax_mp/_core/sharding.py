@@ -19,10 +19,14 @@ def explicit(x: Any) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
-def is_on_a_mesh(tree: PyTree) -> bool:
-    """Whether the context, or the type of a leaf, has a mesh of several devices."""
+def mesh_size(tree: PyTree) -> int:
+    """The devices of the largest mesh in the context or in the type of a leaf; 1 with none."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
-    return any(mesh.size > 1 for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
+    return max(1, *(mesh.size for mesh in [jax.sharding.get_abstract_mesh(), *meshes]))
+
+
+def is_on_a_mesh(tree: PyTree) -> bool:
+    return mesh_size(tree) > 1
 
 
 def _varying_axes(x: Any) -> frozenset:
@@ -81,6 +85,14 @@ def placed_like(x: jax.Array, like: Any) -> jax.Array:
     return jax.reshard(x, sharding)
 
 
+def _without_reduced_axes(x: Any) -> Any:
+    """On Auto axes each device gets the whole gradient, which must not pass for its own part."""
+    sharding = explicit(x)
+    if sharding is None or not sharding.spec.reduced:
+        return x
+    return jax.reshard(x, sharding.spec.update(reduced=frozenset()))
+
+
 def on_auto_axes(fn: Callable[..., PyTree], *args: PyTree, like: PyTree) -> PyTree:
     """`fn(*args)`, sharded like `like`, with the compiler placing everything in between.
 
@@ -91,7 +103,8 @@ def on_auto_axes(fn: Callable[..., PyTree], *args: PyTree, like: PyTree) -> PyTr
         return fn(*args)
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
     with jax.sharding.use_abstract_mesh(meshes[0].abstract_mesh):
-        return jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=specs)(*args)
+        run = jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=specs)
+        return run(*jax.tree.map(_without_reduced_axes, args))
 
 
 def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:

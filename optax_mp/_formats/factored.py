@@ -19,7 +19,7 @@ from jax import lax
 
 from optax_mp._core.dtypes import upcast
 from optax_mp._core.platforms import following, kept_apart
-from optax_mp._core.sharding import is_on_a_mesh, mean_like, placed_like, varying_like, zeros_beside
+from optax_mp._core.sharding import mean_like, mesh_size, placed_like, varying_like, zeros_beside
 from optax_mp._core.updates import select
 from optax_mp._formats.moment_format import AdamRule, Floats, Key, MomentFormat, Moments
 from optax_mp._numerics.noise import dither_like
@@ -31,7 +31,7 @@ from optax_mp._numerics.rounding import from_bits, to_bits
 STEP_BOUND = 3.0
 _LARGEST_SQUARE = 1e30  # the factors stay finite, and so do their sums
 
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE = range(128, 15, -1)  # the first that divides a matrix's rows
 
 # A byte holds the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
 # as in the µ-law. That is as fine as float8_e4m3, and needs no hardware for it.
@@ -79,8 +79,9 @@ def _column_means(squares: jax.Array, like: Factors) -> jax.Array:
     """
     axis = int(np.argmax(np.subtract(like.rows.shape, like.columns.shape)))
     leading, (rows, *columns) = squares.shape[:axis], squares.shape[axis:]
-    if rows % _ROWS_AT_ONCE == 0 and not is_on_a_mesh(squares):
-        blocks = squares.reshape(*leading, -1, _ROWS_AT_ONCE, *columns)
+    devices = mesh_size(squares)  # no block may lie on two of them
+    if at_once := next((n for n in _ROWS_AT_ONCE if rows % (n * devices) == 0), None):
+        blocks = squares.reshape(*leading, -1, at_once, *columns)
         squares = lax.optimization_barrier(blocks.mean(axis + 1))
     return _bounded_mean(squares, like.columns)
 

@@ -439,6 +439,16 @@ def test_factored_moments_under_shard_map_see_the_whole_matrix():
         assert distance(actual, tx.update(grads, tx.init(grads))[0]) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("rows", [256, 72], ids=["in blocks", "whole"])
+def test_factored_columns_are_the_same_on_a_mesh(kind, rows):
+    tx, mesh = omp.scale_by_adam(moments="factored"), make_mesh(kind)
+    grads = random_tree({"a": (rows, 512)})["a"] * np.geomspace(0.01, 1, 512)
+    placed = jax.device_put(grads, NamedSharding(mesh, P("x")))
+    actual, _ = jax.jit(tx.update)(placed, tx.init(placed))
+    assert distance(actual, tx.update(grads, tx.init(grads))[0]) < 1e-5
+
+
 def test_a_device_with_no_weight_adds_nothing():
     tx = omp.mixed_precision(optax.sgd(1.0), accumulate=2, weighted=True, axis_name="d")
 
