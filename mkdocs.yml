@@ -48,6 +48,7 @@ nav:
   - Guides:
       - autocast.md
       - chains.md
+      - accumulation.md
       - clipping.md
       - memory.md
       - muon.md
@@ -58,6 +59,7 @@ nav:
       - accelerators.md
       - performance.md
   - reference.md
+  - glossary.md
   - The project:
       - upgrading.md
       - contributing.md

@@ -142,7 +142,7 @@ def test_fine_tuning_a_tiny_checkpoint(tmp_path, capsys):
     assert after < before - 0.2
 
 
-def test_the_notebook_finds_and_cures_both_faults():
+def test_the_notebook_finds_and_cures_its_faults():
     folder = Path(model.__file__).parent
     notebook = nbformat.read(folder / "debugging.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=str(folder))
@@ -154,4 +154,7 @@ def test_the_notebook_finds_and_cures_both_faults():
     )
     assert with_scale < 3.3 < 5 < without  # an untrained model has about 5.5
     kinds = [kind for output in outputs for kind in output.get("data", {})]
-    assert (kinds.count("image/png"), kinds.count("text/html")) == (2, 1)
+    assert (kinds.count("image/png"), kinds.count("text/html")) == (3, 2)
+    assert "keep=['^blocks/0/down/kernel$']" in text
+    exact, mended = map(float, re.search(r"float32: (\S+), float16: (\S+)", text).groups())
+    assert mended == pytest.approx(exact, rel=0.005)
