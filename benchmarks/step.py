@@ -107,7 +107,11 @@ def compare_modes(rounds: int) -> None:
     harness.report("gpt, bfloat16, each mode", [*peers, *mine], min(peers, key=lambda r: r.seconds))
     harness.check_agreement([*peers, *mine[:2]], params, 1e-4)
     print("With random rounding in the weights or moments:")
-    harness.check_agreement([peers[0], *mine[2:]], params, 0.1)
+    factored = [runner for runner in mine if "factored" in runner.name]
+    adam = [runner for runner in mine[2:] if "factored" not in runner.name]
+    harness.check_agreement([peers[0], *adam], params, 0.1)
+    print("Factored moments take other steps than Adam's. With each kind of master:")
+    harness.check_agreement(factored, params, 0.1)
 
 
 def compare_sizes(rounds: int) -> None:

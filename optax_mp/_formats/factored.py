@@ -18,8 +18,15 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core.dtypes import upcast
-from optax_mp._core.platforms import following, kept_apart
-from optax_mp._core.sharding import mean_like, mesh_size, placed_like, varying_like, zeros_beside
+from optax_mp._core.platforms import by_platform, following, kept_apart, reduce_together
+from optax_mp._core.sharding import (
+    is_on_a_mesh,
+    mean_like,
+    mesh_size,
+    placed_like,
+    varying_like,
+    zeros_beside,
+)
 from optax_mp._core.updates import select
 from optax_mp._formats.moment_format import AdamRule, Floats, Key, MomentFormat, Moments
 from optax_mp._numerics.noise import dither_like
@@ -32,6 +39,7 @@ STEP_BOUND = 3.0
 _LARGEST_SQUARE = 1e30  # the factors stay finite, and so do their sums
 
 _ROWS_AT_ONCE = range(128, 15, -1)  # the first that divides a matrix's rows
+_CPU_TILE = 16  # LLVM unrolls a reduction of this length
 
 # A byte holds the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
 # as in the µ-law. That is as fine as float8_e4m3, and needs no hardware for it.
@@ -72,18 +80,46 @@ def _bounded_mean(squares: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.minimum(mean_like(squares, like), _LARGEST_SQUARE)
 
 
-def _column_means(squares: jax.Array, like: Factors) -> jax.Array:
-    """In two stages, where the rows allow it.
+def _tile_means(squares: jax.Array, axis: int) -> jax.Array:
+    """`squares`, made shorter along `axis` by means of equally many elements, where that pays.
 
-    A GPU's compiler sums up to 2048 rows in one, and for that writes the squares to memory.
+    A CPU writes a plain reduction's input to memory, but not that of a joint one over two halves.
     """
-    axis = int(np.argmax(np.subtract(like.rows.shape, like.columns.shape)))
+    if squares.shape[axis] % (2 * _CPU_TILE) or is_on_a_mesh(squares):
+        return squares
+    tiles = squares.reshape(*squares.shape[:axis], 2, _CPU_TILE, -1, *squares.shape[axis + 1 :])
+    sums = reduce_together(list(jnp.unstack(tiles, axis=axis)), np.float32(0), lax.add, axis)
+    return (sums[0] + sums[1]) / (2 * _CPU_TILE)
+
+
+def _row_means(squares: jax.Array, like: Factors) -> jax.Array:
+    return by_platform(
+        squares,
+        cpu=lambda x: _bounded_mean(_tile_means(x, x.ndim - 1), like.rows),
+        accelerator=lambda x: _bounded_mean(x, like.rows),
+    )
+
+
+def _block_means(squares: jax.Array, axis: int) -> jax.Array:
+    """The means of blocks of rows, where the rows allow it.
+
+    A GPU's compiler sums up to 2048 rows in one stage, and for that writes the squares to memory.
+    """
     leading, (rows, *columns) = squares.shape[:axis], squares.shape[axis:]
     devices = mesh_size(squares)  # no block may lie on two of them
     if at_once := next((n for n in _ROWS_AT_ONCE if rows % (n * devices) == 0), None):
         blocks = squares.reshape(*leading, -1, at_once, *columns)
-        squares = lax.optimization_barrier(blocks.mean(axis + 1))
-    return _bounded_mean(squares, like.columns)
+        return lax.optimization_barrier(blocks.mean(axis + 1))
+    return squares
+
+
+def _column_means(squares: jax.Array, like: Factors) -> jax.Array:
+    axis = int(np.argmax(np.subtract(like.rows.shape, like.columns.shape)))
+    return by_platform(
+        squares,
+        cpu=lambda x: _bounded_mean(_tile_means(x, axis), like.columns),
+        accelerator=lambda x: _bounded_mean(_block_means(x, axis), like.columns),
+    )
 
 
 def _roots(factors: Factors) -> tuple[jax.Array, jax.Array]:
@@ -158,7 +194,7 @@ class Factored(MomentFormat):
     ) -> tuple[Moments, jax.Array]:
         grad = placed_like(upcast(grad).astype(jnp.float32), stored.first)
         old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
-        rows = rule.mean_square(old.rows, _bounded_mean(jnp.square(grad), old.rows))
+        rows = rule.mean_square(old.rows, _row_means(jnp.square(grad), old))
         per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
         columns = rule.mean_square(old.columns, _column_means(jnp.square(grad * per_row), old))
         factors = select(run, Factors(rows, columns), old)

@@ -439,6 +439,7 @@ def test_factored_moments_under_shard_map_see_the_whole_matrix():
         assert distance(actual, tx.update(grads, tx.init(grads))[0]) < 1e-5
 
 
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("rows", [256, 72], ids=["in blocks", "whole"])
 def test_factored_columns_are_the_same_on_a_mesh(kind, rows):

@@ -57,7 +57,7 @@ def factors(state):
 
 
 @pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("shape", [(64, 128), (3, 64, 128)])
+@pytest.mark.parametrize("shape", [(64, 128), (3, 64, 128), (67, 131)])
 def test_matches_float64_to_the_momentums_rounding(shape):
     gradients = uneven(30, *shape)
     actual, expected = directions(gradients), np.stack(list(in_float64(gradients)))
