@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import optax_mp as omp
+from optax_mp._autocast import float8
 from tests.helpers import INF, NAN, bf16, distance, random_tree
 
 LARGE = tuple(random_tree({"input": (2, 32, 64), "kernel": (64, 4, 32)}).values())
@@ -31,7 +32,21 @@ def test_float8_operands_zeros_and_overflows():
         assert not np.isfinite(IN_FLOAT8(x.at[0, 0, 0].set(bad), w)).all()
 
 
-def test_a_large_product_with_batch_axes_stays_in_16_bits():
+@pytest.mark.parametrize("bad", [INF, NAN])
+def test_the_scale_itself_carries_an_overflow(bad):
+    """A GPU's cast to float8 saturates, so the values alone could hide it."""
+    assert not np.isfinite(float8._scaled(jnp.array([1, bad]), jnp.float8_e4m3fn).unit)
+
+
+@pytest.mark.parametrize(("side", "share"), [(48, 1), (64, 0), (72, 1), (80, 0)])
+def test_a_side_below_64_or_no_multiple_of_16_stays_in_16_bits(side, share):
+    dot = omp.autocast(jnp.dot, products="float8")
+    assert (
+        omp.precision_report(dot, jnp.ones((64, side)), jnp.ones((side, 64))).share(bf16) == share
+    )
+
+
+def test_a_large_matmul_with_batch_axes_stays_in_16_bits():
     x = jnp.ones((2, 64, 64))
     batched = omp.autocast(jnp.matmul, products="float8")
     assert omp.precision_report(batched, x, x).share(bf16) == 1

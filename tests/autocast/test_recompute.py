@@ -65,6 +65,16 @@ def test_a_body_with_a_checkpoint_or_an_effect_stays_as_it_is(around):
     assert saved_bytes(omp.autocast(loss)) == saved_bytes(omp.autocast(loss, recompute=False))
 
 
+def test_a_matmul_in_an_inner_while_loop_does_not_run_twice():
+    def iterated(x, w):
+        start = 0, lax.stop_gradient(x)
+        fixed = lax.stop_gradient(w)
+        return x * lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] @ fixed), start)[1]
+
+    gradient = jax.value_and_grad(omp.autocast(scanned(iterated)), 1)
+    assert len(omp.precision_report(gradient, STACK, X).products) == 1
+
+
 @pytest.mark.parametrize("matmul", MATMULS.values(), ids=MATMULS)
 def test_reduce_dtype_gives_every_matmul_16_bit_inputs_and_a_float32_result(matmul):
     loss = scanned(matmul)
