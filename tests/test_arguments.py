@@ -126,10 +126,13 @@ def test_mistake(message):
 @pytest.mark.parametrize(
     ("links", "message"),
     [
-        ((WRAPPED, optax.scale(0.5)), "A link follows"),
-        ((optax.chain(DYNAMIC, omp.fp32_master(SGD)), optax.scale(0.5)), "A link follows"),
+        ((WRAPPED, optax.scale(0.5)), "A transformation follows"),
+        (
+            (optax.chain(DYNAMIC, omp.fp32_master(SGD)), optax.scale(0.5)),
+            "A transformation follows",
+        ),
         ((omp.clip_by_value(1), DYNAMIC, WRAPPED), "still scaled"),
-        ((optax.named_chain(("z", WRAPPED), ("a", optax.scale(0.5))),), "A link follows"),
+        ((optax.named_chain(("z", WRAPPED), ("a", optax.scale(0.5))),), "A transformation follows"),
         ((optax.named_chain(("z", omp.clip_by_value(1)), ("a", DYNAMIC)),), "still scaled"),
         ((omp.clip_spikes(), omp.mixed_precision(SGD, loss_scale=DYNAMIC)), "still scaled"),
     ],
