@@ -150,6 +150,19 @@ def test_a_product_without_a_weight_is_named_by_its_scope_or_line():
     assert omp.rounding_report(scoped, x=X).keep == ["^gram$"]
 
 
+def test_groups_that_differ_only_in_their_numbers_get_names_of_their_own():
+    shapes = [(16, 32), (32, 16)] * 2
+    params = {f"Dense_{i}": jnp.ones(shape) / 16 for i, shape in enumerate(shapes)}
+
+    def model(params, x):
+        for kernel in params.values():
+            x = jnp.tanh(x @ kernel)
+        return x
+
+    report = omp.rounding_report(omp.autocast(model), params, jnp.ones((16, 16)))
+    assert {x.name: x.layers for x in report.groups} == {"Dense_0, …": 2, "Dense_1, …": 2}
+
+
 def test_an_nnx_model_is_left_as_it_was():
     rngs = nnx.Rngs(0)
     first, last = nnx.Linear(16, 16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs)

@@ -22,7 +22,7 @@ class Group(NamedTuple):
         return set().union(*self.members.values())
 
     @property
-    def label(self) -> str:
+    def wildcard(self) -> str:
         """Such as "layers/*/mlp/up"."""
         return "".join(x[0] if len(x) == 1 else "*" for x in _pieces(self.members))
 
@@ -52,6 +52,7 @@ class Catalogue:
                 self._called[name].add(names)
         self.matmuls = set(self._operations)
         self.groups = self._grouped(dict(named))
+        self._wildcards = collections.Counter(group.wildcard for group in self.groups)
 
     def _grouped(self, matmuls: Mapping[Names, Matmul]) -> list[Group]:
         members: dict[tuple, dict[str, set[Names]]] = collections.defaultdict(dict)
@@ -67,6 +68,16 @@ class Catalogue:
             Group(x, sum(self._operations[names] for names in set().union(*x.values())))
             for x in members.values()
         ]
+
+    def label(self, group: Group) -> str:
+        """A name for the group that no other has.
+
+        Flax numbers all dense layers in one row, so several groups can be "Dense_*". Each is then
+        named after its first member.
+        """
+        if self._wildcards[group.wildcard] == 1:
+            return group.wildcard
+        return f"{next(iter(group.members))}, …"
 
     def share(self, matmuls: Iterable[Names]) -> float:
         """Of the arithmetic of all matmuls, lowered or not."""

@@ -99,7 +99,7 @@ def _investigate(
     selected = catalogue.selected_by(kept)
     rows = [
         Row(
-            name=group.label,
+            name=catalogue.label(group),
             layers=len(group.members),
             kept=sum(x <= selected for x in group.members.values()),
             share=catalogue.share(group.matmuls),
