@@ -19,8 +19,15 @@ def _branch(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
     return (jax.lax.cond(y.sum() > 0, lambda: x + y, lambda: -x),)
 
 
-def _scan(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
-    return (jax.lax.map(jnp.sin, y.reshape(16, -1)).astype(x.dtype).reshape(x.shape),)
+def _layer_by_layer(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
+    """Slices as a scan does, but writes into `x`: a GPU first fills a scan's output with zeros."""
+    layers = y.reshape(16, -1)
+
+    def write(i: jax.Array, stack: jax.Array) -> jax.Array:
+        layer = jnp.sin(layers[i].astype(x.dtype))
+        return jax.lax.dynamic_update_index_in_dim(stack, layer, i, axis=0)
+
+    return (jax.lax.fori_loop(0, 16, write, x.reshape(layers.shape)).reshape(x.shape),)
 
 
 # Bytes an element, for a float32 `x` and a bfloat16 `y`.
@@ -28,7 +35,7 @@ _ON_PAPER = {
     _add: 4 + 2 + 4,
     _loop: 7 * (4 + 4),
     _branch: 2 + (4 + 2 + 4),
-    _scan: (2 + 2) + (2 + 4),
+    _layer_by_layer: 2 + 4,
 }
 
 
