@@ -49,6 +49,13 @@ def ours(
     )
 
 
+def flat_chain(limit: float) -> Contender:
+    """It reads the gradient once more than the wrapper: the scaler and the clipper each measure."""
+    clip, master = omp.clip_by_global_norm(1.0), omp.fp32_master(omp.adamw(RATE))
+    tx = optax.chain(omp.dynamic_loss_scale(SCALE), clip, master)
+    return Contender(tx.init, harness.applying(tx), lambda s: s[0].loss_scale, limit)
+
+
 def by_hand() -> Contender:
     """It never reads the stored weight, so it can't see one that was edited."""
     peer = assembly("where")
@@ -89,6 +96,7 @@ STEPS = {
     APPLIED: by_hand_as_updates(),
     "optax, float32 weights and their cast": on_float32_weights(),
     "full": ours(32),
+    "full, flat chain": flat_chain(34),
     "full, float16": ours(32, dtype=jnp.float16),
     "full, optax.adamw inside": ours(32, optax.adamw(RATE)),
     "full, track_ema": ours(40, optax.chain(omp.adamw(RATE), omp.track_ema(0.999))),

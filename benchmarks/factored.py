@@ -84,7 +84,7 @@ def losses(task: Task, mode: str) -> np.ndarray:
     def final_loss(rate: float, seed: int) -> float:
         params = omp.cast(task.weights(seed), dtype)
         name, state = f"{mode}, {rate:g}", injected(rate).init(params)
-        run = trainer.train(name, params, lambda i: task.batch(i, seed), task.steps, state=state)
+        run = trainer.train(name, (params, state), lambda i: task.batch(i, seed), task.steps)
         return run.final_loss
 
     return np.array([[final_loss(rate, seed) for seed in range(task.seeds)] for rate in task.rates])

@@ -1,4 +1,4 @@
-"""Trains one transformer in float32, float16 and bfloat16, and in bfloat16 with plain optax."""
+"""Trains one transformer in float32, bfloat16 and float16, and in bfloat16 with plain optax."""
 
 import jax.numpy as jnp
 import optax
@@ -20,15 +20,16 @@ def main() -> None:
     scaler = omp.dynamic_loss_scale(growth_interval=50)
     setups = {
         "float32, optax": (jnp.float32, plain),
-        "float16, optax_mp": (jnp.float16, omp.mixed_precision(inner, loss_scale=scaler)),
         "bfloat16, optax_mp": (jnp.bfloat16, omp.mixed_precision(inner)),
+        "float16, optax_mp": (jnp.float16, omp.mixed_precision(inner, loss_scale=scaler)),
         "bfloat16, optax": (jnp.bfloat16, plain),
     }
     weights, runs = model.initial_params(size), {}
     for name, (dtype, tx) in setups.items():
         trainer = training.Trainer(tx, model.loss_function(size), corpus.validation())
+        start = training.start_by_hand if tx is plain else omp.cast_and_init
         runs[name] = trainer.train(
-            name, omp.cast(weights, dtype), corpus.batch, args.steps, evaluations=10
+            name, start(tx, weights, dtype), corpus.batch, args.steps, evaluations=10
         )
 
     print(f"\n{'':20} validation loss  vs float32  skipped  B/param  ms/step")
@@ -44,7 +45,7 @@ def main() -> None:
     curves = {name: run.validation for name, run in runs.items() if run is not baseline}
     training.plot_gaps(gaps, curves, baseline.validation)
     log = runs["float16, optax_mp"].log
-    scales.semilogy(log["loss_scale"], base=2, color="C0", label="loss scale")
+    scales.semilogy(log["loss_scale"], base=2, color="C1", label="loss scale")
     skips = log["skipped"].nonzero()[0]
     scales.plot(skips, log["loss_scale"][skips], "kx", label="skipped step")
     gaps.set(title="The gap to float32")

@@ -56,17 +56,13 @@ def in_float16(
 
     @training.jit
     def step(params: Any, state: Any, batch_stats: Any, images: Any, labels: Any) -> Any:
-        def scaled(params: Any) -> tuple[Any, Any]:
-            value, new_stats = loss(params, batch_stats, images.astype(jnp.float16), labels)
-            return omp.scale_gradient(value, state), new_stats
-
-        grads, new_stats = jax.grad(scaled, has_aux=True)(params)
+        gradient = omp.value_and_grad(loss, state, has_aux=True)
+        (_, new_stats), grads = gradient(params, batch_stats, images.astype(jnp.float16), labels)
         updates, state = tx.update(grads, state, params)
         batch_stats = omp.keep_if_skipped(state, new_stats, batch_stats)
         return optax.apply_updates(params, updates), state, batch_stats
 
-    params = omp.cast(variables["params"], jnp.float16)
-    params, state = omp.with_master_params(tx.init(params), params, variables["params"])
+    params, state = omp.cast_and_init(tx, variables["params"], jnp.float16)
     batch_stats = variables["batch_stats"]
     for batch in batches:
         params, state, batch_stats = step(params, state, batch_stats, *batch)

@@ -12,11 +12,10 @@ def compare(size: model.Size, weights: Any, corpus: data.Corpus, args: argparse.
     curves = {}
     for mode in dict.fromkeys(["float32", *args.modes]):
         dtype, tx = modes.setup(mode, training.schedule(args.learning_rate, args.steps))
-        params = omp.cast(weights, dtype)
-        params, state = omp.with_master_params(tx.init(params), params, weights)
+        params, state = modes.start(mode, tx, weights, dtype)
         trainer = training.Trainer(tx, modes.loss_for(mode, size), corpus.validation(8))
         before = trainer.evaluate(params)
-        run = trainer.train(mode, params, corpus.batch, args.steps, state=state, evaluations=3)
+        run = trainer.train(mode, (params, state), corpus.batch, args.steps, evaluations=3)
         curves[mode] = {0: before} | run.validation
         memory = omp.memory_report(tx, params).bytes_per_parameter
         first, last = (curves[mode][i] / curves["float32"][i] - 1 for i in (0, args.steps))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +62,11 @@ def setup(mode: str, rate: optax.Schedule) -> tuple[jnp.dtype, optax.GradientTra
     return jnp.dtype(jnp.bfloat16), omp.mixed_precision(inner, master=master)
 
 
+def start(mode: str, tx: optax.GradientTransformation, weights: Any, dtype: Any) -> tuple[Any, Any]:
+    begin = training.start_by_hand if mode == "plain-bfloat16" else omp.cast_and_init
+    return begin(tx, weights, dtype)
+
+
 def loss_for(mode: str, size: model.Size) -> model.Loss:
     return model.loss_function(size, "float8" if mode == "float8" else None)
 
@@ -75,12 +81,12 @@ def main() -> None:
         dtype, tx = setup(mode, training.schedule(3e-3, args.steps))
         trainer, losses = training.Trainer(tx, loss_for(mode, size), corpus.validation()), []
         for seed in range(args.seeds):
-            params = omp.cast(model.initial_params(size, seed), dtype)
+            first = start(mode, tx, model.initial_params(size, seed), dtype)
             run = trainer.train(
-                f"{mode}, seed {seed}", params, lambda i, s=seed: corpus.batch(i, s), args.steps
+                f"{mode}, seed {seed}", first, lambda i, s=seed: corpus.batch(i, s), args.steps
             )
             losses.append(run.final_loss)
-        results[mode] = omp.memory_report(tx, params).bytes_per_parameter, np.array(losses)
+        results[mode] = omp.memory_report(tx, run.params).bytes_per_parameter, np.array(losses)
 
     print(f"\n{'':26}{'B/param':>8}{'mean loss':>11}  vs float32, each seed")
     for mode, (memory, losses) in results.items():

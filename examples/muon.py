@@ -71,7 +71,7 @@ def main() -> None:
         params = fused(model.initial_params(size, seed))
         state = optax.tree.set(trainer.tx.init(params), peak=np.float32(peak))
         label, batch_at = f"{name} at {peak:g}, seed {seed}", lambda i: corpus.batch(i, seed)
-        return trainer.train(label, params, batch_at, args.steps, state=state, evaluations=20)
+        return trainer.train(label, (params, state), batch_at, args.steps, evaluations=20)
 
     best, lines, rates = {}, [], RATES
     for name in ("AdamW", *(VARIANTS if args.variants else ["Muon"])):

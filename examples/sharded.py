@@ -1,6 +1,7 @@
 """Fully sharded float16 training that resumes from checkpoints, on one device or a cluster."""
 
 import argparse
+import functools
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -55,9 +56,13 @@ def main() -> None:
         omp.clip_by_global_norm(1.0), omp.adamw(training.schedule(3e-3, args.steps))
     )
     tx = omp.mixed_precision(inner, loss_scale=omp.dynamic_loss_scale(), accumulate=2)
-    params = jax.tree.map(place, omp.cast(model.initial_params(size), jnp.float16))
-    shardings = jax.tree.map(by_row, params), omp.state_shardings(tx, params)
-    state = jax.jit(tx.init, out_shardings=shardings[1])(params)
+    weights = jax.tree.map(place, model.initial_params(size))
+    shardings = (
+        jax.tree.map(by_row, weights),
+        omp.state_shardings(tx, omp.cast(weights, jnp.float16)),
+    )
+    start = functools.partial(omp.cast_and_init, tx, dtype=jnp.float16)
+    params, state = jax.jit(start, out_shardings=shardings)(weights)
     step = training.make_step(tx, model.loss_function(size))
     step = jax.jit(step, donate_argnums=(0, 1), out_shardings=(*shardings, None))
 

@@ -24,14 +24,15 @@ def main() -> None:
         "clip_by_global_norm(1.0)": omp.clip_by_global_norm(1.0),
         "clip_spikes()": omp.clip_spikes(),
     }
-    params, lines = omp.cast(model.initial_params(size), jnp.bfloat16), [""]
+    weights, lines = model.initial_params(size), [""]
     figure, (losses, norms) = training.panels(2)
     for name, clipper in clippers.items():
         tx = omp.mixed_precision(
             optax.chain(clipper, omp.adamw(training.schedule(3e-3, args.steps)))
         )
         trainer = training.Trainer(tx, model.loss_function(size), corpus.validation())
-        run = trainer.train(name, params, batch_at, args.steps, evaluations=20)
+        start = omp.cast_and_init(tx, weights, jnp.bfloat16)
+        run = trainer.train(name, start, batch_at, args.steps, evaluations=20)
         clipped = run.log.get("clipped_total", [0])[-1]
         lines.append(f"{name:26} validation loss {run.final_loss:.4f}, {clipped} steps clipped")
         losses.plot(*zip(*run.validation.items()), label=name)

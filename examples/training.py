@@ -32,13 +32,17 @@ def schedule(peak: Any, steps: int) -> optax.Schedule:
     return lambda count: peak * shape(count)
 
 
+def start_by_hand(tx: optax.GradientTransformation, weights: Any, dtype: Any) -> tuple[Any, Any]:
+    """For the baselines in plain optax. `cast_and_init` refuses 16-bit weights with no masters."""
+    params = omp.cast(weights, dtype)
+    return params, tx.init(params)
+
+
 def make_step(tx: optax.GradientTransformation, loss: Loss) -> Callable:
     """One step for every dtype and optimizer: without a scaler in the state, the scale is 1."""
 
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, jax.Array]]:
-        value, grads = jax.value_and_grad(lambda p: omp.scale_gradient(loss(p, batch), state))(
-            params
-        )
+        value, grads = omp.value_and_grad(loss, state)(params, batch)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, omp.stats(state) | {"loss": value}
 
@@ -71,22 +75,21 @@ class Trainer:
     def train(
         self,
         name: str,
-        params: Any,
+        start: tuple[Any, Any],
         batch_at: Callable[[int], np.ndarray],
         steps: int,
         *,
-        state: Any = None,
         evaluations: int = 1,
     ) -> Run:
-        state = self.tx.init(params) if state is None else state
-        params, state = jax.tree.map(jax.numpy.array, (params, state))  # the step donates them
+        """`start` has the first weights, and the optimizer's state."""
+        params, state = jax.tree.map(jax.numpy.array, start)  # the step donates them
         logs, times, validation = [], [], {}
         checkpoints = set(np.linspace(0, steps, evaluations + 1, dtype=int))
         for index in (bar := tqdm(range(steps), desc=f"{name:28}", ncols=100, mininterval=1)):
-            batch, start = batch_at(index), time.perf_counter()
+            batch, began = batch_at(index), time.perf_counter()
             params, state, log = self.step(params, state, batch)
             logs.append(jax.device_get(log))
-            times.append(time.perf_counter() - start)
+            times.append(time.perf_counter() - began)
             bar.set_postfix_str(f"loss {logs[-1]['loss']:.3f}", refresh=False)
             if index + 1 in checkpoints:
                 validation[index + 1] = self.evaluate(params)

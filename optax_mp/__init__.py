@@ -37,11 +37,18 @@ from optax_mp._reports.ranges import RangeReport, range_report
 from optax_mp._reports.rounding.report import rounding_report
 from optax_mp._reports.rounding.result import RoundingReport
 from optax_mp._state.carry_over import carry_over
+from optax_mp._state.gradients import value_and_grad
+from optax_mp._state.reading import inner_state
 from optax_mp._state.scaling import scale_gradient, scale_loss, unscale
 from optax_mp._state.shardings import state_shardings
 from optax_mp._state.statistics import keep_if_skipped, stats
-from optax_mp._state.weights import cast, ema_params, master_params, with_master_params
-from optax_mp._state.wiring import inner_state
+from optax_mp._state.weights import (
+    cast,
+    cast_and_init,
+    ema_params,
+    master_params,
+    with_master_params,
+)
 
 __version__ = "0.3.0"
 
@@ -71,6 +78,7 @@ __all__ = [
     "autocast",
     "carry_over",
     "cast",
+    "cast_and_init",
     "check",
     "clip_adaptive",
     "clip_by_global_norm",
@@ -106,5 +114,6 @@ __all__ = [
     "stats",
     "track_ema",
     "unscale",
+    "value_and_grad",
     "with_master_params",
 ]

@@ -40,6 +40,18 @@ def filled(tree, value):
     return jax.tree.map(lambda x: jnp.full_like(x, value), tree)
 
 
+def on_masters(tx):
+    """`tx`, shown the weights in 32 bits as a wrapper shows them, but the gradients as they are."""
+
+    def widened(x):
+        return x.astype(f32) if getattr(x, "dtype", None) in (f16, bf16) else x
+
+    def update(grads, state, params, **extra):
+        return tx.update(grads, state, jax.tree.map(widened, params), **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
 def apply(tx, params, state, grads, **extra):
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import INF, NAN, bf16, f16
+from tests.helpers import INF, NAN, bf16, f16, on_masters
 
 SGD, W = optax.sgd(0.1), {"w": jnp.ones(2, bf16)}
 WRAPPED, DYNAMIC = omp.mixed_precision(SGD), omp.dynamic_loss_scale()
@@ -93,8 +93,10 @@ VALUE_ERRORS = {
         omp.mixed_precision(SGD, master="remainder"), made_by=WRAPPED
     ),
     "another loss_scale": lambda: update(omp.mixed_precision(SGD, accumulate=2), made_by=WRAPPED),
-    "layout.*'w'": lambda: update(omp.adamw(0.1), made_for={"w": jnp.ones(3)}),
-    "other moments": lambda: update(omp.scale_by_muon(normuon=True), made_by=omp.scale_by_muon()),
+    "layout.*'w'": lambda: update(on_masters(omp.adamw(0.1)), made_for={"w": jnp.ones(3)}),
+    "other moments": lambda: update(
+        on_masters(omp.scale_by_muon(normuon=True)), made_by=omp.scale_by_muon()
+    ),
     "made for 2 floating leaves": lambda: update(DYNAMIC, made_for=[1.0, 2.0]),
     "in masters": lambda: omp.with_master_params(WRAPPED.init(W), W, {"w": jnp.ones(3)}),
     "state was made for": lambda: omp.master_params(WRAPPED.init(W), {"v": W["w"]}),
@@ -138,5 +140,5 @@ def test_mistake(message):
     ],
 )
 def test_links_out_of_order(links, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         omp.scale_gradient(1.0, optax.chain(*links).init(W))

@@ -22,6 +22,7 @@ from tests.helpers import (
     f16,
     f32,
     filled,
+    on_masters,
     once,
     random_like,
     random_tree,
@@ -89,6 +90,14 @@ ROWS = {
         dict(inner=inner(moments="int8"), master="stochastic"),
     ),
 }
+NEED_MASTERS = (
+    omp.scale_by_adam,
+    omp.adamw,
+    omp.lion,
+    omp.compress_state,
+    omp.scale_by_muon,
+    omp.muon,
+)
 SHAPES = {"bias": (6,), "kernel": (4, 6)}
 
 
@@ -115,7 +124,8 @@ def row(request):
 @functools.cache
 def build(row):
     factory, arguments = ROWS[row]
-    return with_weights(factory(**arguments), arguments)
+    tx = with_weights(factory(**arguments), arguments)
+    return on_masters(tx) if factory in NEED_MASTERS else tx
 
 
 def with_weights(tx, arguments):
@@ -166,6 +176,14 @@ def test_16_bits_are_for_storage(row):
     for key, expected in once(tx, omp.cast(grads, f32), params)[0].items():
         assert np.linalg.norm(updates[key] - expected) <= 1e-5 * np.linalg.norm(expected)
     chex.assert_tree_all_finite(updates)
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row[0] in NEED_MASTERS])
+@pytest.mark.parametrize("dtype", [bf16, f16])
+def test_an_optimizer_alone_refuses_16_bit_weights(name, dtype):
+    factory, arguments = ROWS[name]
+    with pytest.raises(ValueError, match=r"'bias' is b?float16.*no master.*mixed_precision"):
+        once(factory(**arguments), random_tree(SHAPES, dtype))
 
 
 def test_float64_stays_float64(row):
@@ -238,10 +256,14 @@ def test_hyperparameters_can_be_injected(row):
     assert distance(actual, run(build(row), params, gradients)[0]) < 1e-3
 
 
-def test_multi_steps_gives_the_step_on_the_mean(row):
+def test_multi_steps_gives_the_step_on_the_mean_or_is_refused(row):
     params = random_tree(SHAPES)
     first, second = (jax.tree.map(jnp.round, grads) for grads in stream(params, 2, 9.0))
     mean = jax.tree.map(lambda a, b: (a + b) / 2, first, second)
+    if "loss_scale" in row or "mixed_precision" in row or row == "fp32_master":
+        with pytest.raises(ValueError, match="accumulate="):
+            run(optax.MultiSteps(build(row), 2), params, [first])
+        return
     actual, state = run(optax.MultiSteps(build(row), 2), params, [first, second])
     expected = run(build(row), params, [mean])
     chex.assert_trees_all_close((actual, state.inner_opt_state), expected, rtol=1e-5, atol=1e-6)

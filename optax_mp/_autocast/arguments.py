@@ -12,6 +12,7 @@ import numpy as np
 from optax_mp._autocast import modules, wrappers
 from optax_mp._autocast.graph import Call, Origin, Site, Value
 from optax_mp._autocast.rules import SIXTEEN_BITS
+from optax_mp._core import nnx
 from optax_mp._core.jaxprs import Program
 from optax_mp._core.trees import PyTree, by_path
 
@@ -131,8 +132,8 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], upcast: bool) ->
         return traced._replace(origins=_origins(trees, names), first_argument=range(start, end))
 
     outline: Any
-    nodes, outline = jax.tree.flatten(trees, lambda x: modules.is_mutable(x) or modules.is_state(x))
-    places = [index for index, node in enumerate(nodes) if modules.is_mutable(node)]
+    nodes, outline = jax.tree.flatten(trees, lambda x: nnx.is_mutable(x) or nnx.is_state(x))
+    places = [index for index, node in enumerate(nodes) if nnx.is_mutable(node)]
     if not places:
         yield described(trace_pure(call, trees, upcast), trees)
         return

@@ -2,30 +2,15 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from optax_mp._core import nnx
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree
-
-
-def _nnx() -> Any:
-    return sys.modules.get("flax.nnx")  # if it isn't imported, there is no such object to meet
-
-
-def is_mutable(x: Any) -> bool:
-    nnx = _nnx()
-    return nnx is not None and isinstance(x, (nnx.Pytree, nnx.Variable))
-
-
-def is_state(x: Any) -> bool:
-    """An `nnx.State` holds variables, but is passed by value, as it is to `jax.jit`."""
-    nnx = _nnx()
-    return nnx is not None and isinstance(x, nnx.State)
 
 
 def _are_alike(new: PyTree, old: PyTree) -> bool:
@@ -64,7 +49,7 @@ class Objects:
     """
 
     def __init__(self, objects: list[Any], tag: object) -> None:
-        self._nnx, self._tag = _nnx(), tag
+        self._nnx, self._tag = nnx.imported(), tag
         with self._nnx.split_context(tag) as context:
             self._graph, state = context.split(objects)
         self._entries = dict(self._nnx.to_flat_state(state))
@@ -104,5 +89,5 @@ class Objects:
 @contextlib.contextmanager
 def tracking(objects: list[Any]) -> Iterator[Objects]:
     tag = object()
-    with _nnx().update_context(tag):
+    with nnx.imported().update_context(tag):
         yield Objects(objects, tag)

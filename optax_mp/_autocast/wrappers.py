@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_mp._autocast import modules
+from optax_mp._core import nnx
 from optax_mp._core.trees import PyTree
 
 _RECORD = "_optax_mp_wrapper"
@@ -42,7 +42,7 @@ def wrapper_of(function: Any) -> Wrapper | None:
 
 
 def _holds_mutable(tree: PyTree) -> bool:
-    return any(map(modules.is_mutable, jax.tree.leaves(tree, is_leaf=modules.is_mutable)))
+    return any(map(nnx.is_mutable, jax.tree.leaves(tree, is_leaf=nnx.is_mutable)))
 
 
 def opened(fn: Callable) -> tuple[list[PyTree], Callable[[list[PyTree]], Callable]]:
@@ -50,7 +50,7 @@ def opened(fn: Callable) -> tuple[list[PyTree], Callable[[list[PyTree]], Callabl
     if wrapper := wrapper_of(fn):
         trees, build = opened(wrapper.fn)
         return trees, lambda trees: wrapped(build(trees), wrapper.run)
-    if isinstance(fn, types.MethodType) and modules.is_mutable(fn.__self__):
+    if isinstance(fn, types.MethodType) and nnx.is_mutable(fn.__self__):
         return [fn.__self__], lambda trees: types.MethodType(fn.__func__, trees[0])
     if type(fn) is functools.partial:
         inner, build = opened(fn.func)

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_mp._core import checks
+from optax_mp._core import checks, enclosing
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, upcast
 from optax_mp._core.sharding import varying_like
+from optax_mp._core.state_arrays import Kind
 from optax_mp._core.trees import Leaves, PyTree
-from optax_mp._core.updates import as_updates, trainable
+from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._numerics.norms import Norm, axis_norms, global_norm, leaf_norms
 from optax_mp._numerics.packing import unstack
 
@@ -30,11 +31,20 @@ class ClipState(NamedTuple):
     clipped: jax.Array
     clipped_total: jax.Array
 
+    def kind(self) -> Kind:
+        return Kind.CLIPPER
+
 
 def record_clip(state: ClipState, norm: Norm, changed: jax.Array) -> ClipState:
     changed &= jnp.isfinite(norm.root)
     total = jnp.where(changed, optax.safe_increment(state.clipped_total), state.clipped_total)
     return ClipState(norm.value.astype(jnp.float32), changed, total)
+
+
+def unless_overflowed(new_state: Any, state: Any) -> Any:
+    """Behind a dynamic scaler in a plain chain, a clipper skips as it would inside the wrapper."""
+    overflowed = enclosing.scaler_overflowed(state, required=False)
+    return new_state if overflowed is None else select(~overflowed, new_state, state)
 
 
 def clipper(rule: Rule) -> optax.GradientTransformationExtraArgs:
@@ -53,7 +63,8 @@ def clipper(rule: Rule) -> optax.GradientTransformationExtraArgs:
         leaves = trainable(grads)
         norm = global_norm(list(leaves.values()))
         clipped, changed = rule(leaves, params, norm)
-        return as_updates(grads, clipped, params), record_clip(state, norm, changed)
+        new_state = unless_overflowed(record_clip(state, norm, changed), state)
+        return as_updates(grads, clipped, params), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

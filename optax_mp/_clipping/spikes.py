@@ -6,10 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._clipping.limits import ClipState, clip_by_global_norm, limit_globally, record_clip
+from optax_mp._clipping.limits import (
+    ClipState,
+    clip_by_global_norm,
+    limit_globally,
+    record_clip,
+    unless_overflowed,
+)
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.sharding import varying_like
+from optax_mp._core.state_arrays import Kind
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import as_updates, trainable
 from optax_mp._numerics.norms import axis_norms, global_norm
@@ -25,6 +32,9 @@ class SpikeState(NamedTuple):
     norms_seen: jax.Array
     spikes_in_a_row: jax.Array
     clip_state: ClipState
+
+    def kind(self) -> Kind:
+        return Kind.CLIPPER
 
 
 def _observe(state: SpikeState, norm: jax.Array, warm: jax.Array, decay: Number) -> SpikeState:
@@ -105,6 +115,7 @@ def clip_spikes(
         )
         new = optax.tree.where(usable, new, state)
         clip_state = record_clip(state.clip_state, measured, changed)
-        return as_updates(grads, clipped, params), new._replace(clip_state=clip_state)
+        new = unless_overflowed(new._replace(clip_state=clip_state), state)
+        return as_updates(grads, clipped, params), new
 
     return optax.GradientTransformationExtraArgs(init, update)

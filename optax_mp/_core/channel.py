@@ -1,7 +1,8 @@
-"""What `mixed_precision` tells this package's transformations while its inner optimizer runs.
+"""What `mixed_precision` tells this package's transformations while its inner optimizer runs, and
+what `cast_and_init` tells the wrappers.
 
 Extra arguments can't carry it, as some of optax's optimizers refuse those that they don't know.
-Both messages only save work, and each holds only for the very arrays that it was sent about. So a
+Each message holds only for the very arrays that it was sent about. So a
 transformation that gets other arrays, behind another one or inside another trace, hears nothing.
 """
 
@@ -12,7 +13,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from optax_mp._core.dtypes import compute_dtype
 from optax_mp._core.trees import PyTree
 
 
@@ -69,3 +72,23 @@ def mark_selected(new_state: PyTree, old_state: PyTree) -> None:
         message.already_selected += zip(
             jax.tree.leaves(new_state), jax.tree.leaves(old_state), strict=True
         )
+
+
+_originals: contextvars.ContextVar[dict[int, Any] | None] = contextvars.ContextVar(
+    "originals", default=None
+)
+
+
+@contextlib.contextmanager
+def cast_from(weights: PyTree, rounded: PyTree) -> Iterator[None]:
+    token = _originals.set(dict(zip(map(id, jax.tree.leaves(rounded)), jax.tree.leaves(weights))))
+    try:
+        yield
+    finally:
+        _originals.reset(token)
+
+
+def before_cast(weight: jax.Array) -> jax.Array:
+    """What `cast_and_init` rounded `weight` from. Some optimizers start with a copy of it."""
+    original = (_originals.get() or {}).get(id(weight))
+    return weight if original is None else jnp.array(original, compute_dtype(weight.dtype))

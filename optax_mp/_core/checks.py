@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from optax_mp._core.dtypes import is_inexact, is_low_precision, is_traced, upcast
-from optax_mp._core.trees import PyTree
+from optax_mp._core.trees import PyTree, by_path
 
 Number = jax.typing.ArrayLike
 Keep = str | Sequence[str] | Callable[[str], bool] | None
@@ -112,6 +112,17 @@ def required_params(who: str, params: PyTree) -> PyTree:
     if params is None:
         raise ValueError(f"{who} needs the parameters: call update(grads, state, params).")
     return params
+
+
+def has_masters(who: str, params: PyTree) -> None:
+    """Refuses to step 16-bit weights. Inside a master wrapper an optimizer sees none."""
+    for path, leaf in by_path(params).items():
+        if is_inexact(leaf) and leaf.size and is_low_precision(leaf):
+            raise ValueError(
+                f"The weight {path!r} is {leaf.dtype}, and {who} has no master for it, so small "
+                "updates would be rounded away. Wrap the whole optimizer in "
+                "optax_mp.mixed_precision, whose master='stochastic' takes no more memory."
+            )
 
 
 def state_type(who: str, state: Any, kind: type) -> None:

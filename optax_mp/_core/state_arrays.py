@@ -2,6 +2,7 @@
 
 A state is a NamedTuple. It may have:
 
+- `kind()`, if its place in a chain matters: see `Kind`.
 - `holdings()`, which lists its arrays that are not scalars.
 - `family()`, a name that it shares with the other classes that `carry_over` may fill it from.
 - `to_plain` and `from_plain`, if it keeps its arrays in a format: see `Portable`.
@@ -23,6 +24,31 @@ from optax_mp._core import search
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.sharding import fitted
 from optax_mp._core.trees import Leaves, PyTree, by_path
+
+
+class Kind(enum.Enum):
+    """What a transformation does, as far as the order of a chain depends on it."""
+
+    STATIC_SCALER = enum.auto()
+    DYNAMIC_SCALER = enum.auto()
+    CLIPPER = enum.auto()
+    MASTERS = enum.auto()  # `fp32_master`, or that part of `mixed_precision`
+    WRAPPER = enum.auto()  # `mixed_precision`
+    AVERAGE = enum.auto()
+    COMPRESSION = enum.auto()
+
+
+SCALERS = Kind.STATIC_SCALER, Kind.DYNAMIC_SCALER
+MASTERS = Kind.MASTERS, Kind.WRAPPER
+
+
+def kind_of(record: Any) -> Kind | None:
+    kind = record.kind() if hasattr(type(record), "kind") and callable(record.kind) else None
+    return kind if isinstance(kind, Kind) else None
+
+
+def of_kind(state: PyTree, *kinds: Kind) -> list[Any]:
+    return [record for _, record in search.walk(state) if kind_of(record) in kinds]
 
 
 class Role(enum.Enum):

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from optax_mp._core import channel, checks
-from optax_mp._core.fields import as_field, field_entries, unboxed
+from optax_mp._core.fields import as_field, as_tree_field, field_entries, unboxed
 from optax_mp._core.platforms import fence
 from optax_mp._core.sharding import copied_to, varying_like
 from optax_mp._core.state_arrays import Plain, Role, StateArray
-from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, mirror, path_id, replace
+from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, path_id, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.layout import PACKED, Layout, LayoutOptions
 from optax_mp._formats.moment_format import AdamRule, Key, MomentFormat, Moments
@@ -106,9 +106,9 @@ def fresh(params: PyTree, options: LayoutOptions) -> AdamState:
     places = options.of(leaves)
     stored = {path: places.format_of(path).zeros_pair(leaves[path]) for path in places.own}
     marks = dict.fromkeys(places.packed, Packed())
-    first = mirror(params, marks | {path: m.first for path, m in stored.items()})
+    first = as_tree_field(params, marks | {path: m.first for path, m in stored.items()})
     seconds = {path: m.second for path, m in stored.items() if m.second is not None}
-    second = mirror(params, marks | seconds)
+    second = as_tree_field(params, marks | seconds)
     if places.packed:
         flat = places.format_of(PACKED).zeros_pair(jnp.zeros(places.packed_size))
         stored[PACKED] = varying_like(flat, [leaves[path] for path in places.packed])
@@ -215,6 +215,7 @@ def step(
 
     def step_leaf(path: str, grad: jax.Array, gains: jax.Array) -> jax.Array:
         storage = contents.formats[path]
+        storage.check_fits(path, contents.stored[path])
         key = salt(count, path_id(path)) if storage.needs_noise else None
         stored, direction = _step_leaf(storage, rule, contents.stored[path], grad, gains, key, run)
         contents.stored[path] = stored

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core.dtypes import upcast
-from optax_mp._core.platforms import by_platform, following, kept_apart, reduce_together
+from optax_mp._core.platforms import by_platform, following, kept_apart, opaque, reduce_together
 from optax_mp._core.sharding import (
     is_on_a_mesh,
     mean_like,
@@ -36,7 +36,8 @@ from optax_mp._numerics.rounding import from_bits, to_bits
 # The greatest step of an element, in units of the learning rate. Where a gradient doesn't factor,
 # as with one large element in a small row and a small column, it could be hundreds.
 STEP_BOUND = 3.0
-_LARGEST_SQUARE = 1e30  # the factors stay finite, and so do their sums
+_LARGEST_ROOT = 1e19  # a larger gradient counts as this, whose square is a finite float32
+_MOST_LAYERS = 128  # a longer axis is taken for a matrix's rows
 
 _ROWS_AT_ONCE = range(128, 15, -1)  # the first that divides a matrix's rows
 _CPU_TILE = 16  # LLVM unrolls a reduction of this length
@@ -49,7 +50,11 @@ _LARGEST_RATIO = 119.0
 
 
 class Factors(NamedTuple):
-    """Each has the leaf's rank, with length 1 along the axes that it is a mean over."""
+    """Each has the leaf's rank, with length 1 along the axes that it is a mean over.
+
+    The columns of a moment that was carried over are negative until the next step, which gives them
+    the bias of their age: only the step knows the decay rate.
+    """
 
     rows: jax.Array
     columns: jax.Array
@@ -77,7 +82,7 @@ def _reciprocal(x: jax.Array) -> jax.Array:
 
 
 def _bounded_mean(squares: jax.Array, like: jax.Array) -> jax.Array:
-    return jnp.minimum(mean_like(squares, like), _LARGEST_SQUARE)
+    return jnp.minimum(mean_like(squares, like), _LARGEST_ROOT**2)
 
 
 def _tile_means(squares: jax.Array, axis: int) -> jax.Array:
@@ -92,12 +97,17 @@ def _tile_means(squares: jax.Array, axis: int) -> jax.Array:
     return (sums[0] + sums[1]) / (2 * _CPU_TILE)
 
 
-def _row_means(squares: jax.Array, like: Factors) -> jax.Array:
-    return by_platform(
-        squares,
-        cpu=lambda x: _bounded_mean(_tile_means(x, x.ndim - 1), like.rows),
-        accelerator=lambda x: _bounded_mean(x, like.rows),
+def _row_means(grad: jax.Array, like: Factors) -> jax.Array:
+    """The mean squares. Each is shrunk by a power of two first, so that their sum stays finite."""
+    if like.rows.shape == grad.shape:
+        return _bounded_mean(jnp.square(grad), like.rows)
+    room = np.float32(2 ** math.ceil(math.log2(grad.size // like.rows.size)))
+    means = by_platform(
+        grad * (grad * opaque(1 / room)),
+        cpu=lambda x: mean_like(_tile_means(x, x.ndim - 1), like.rows),
+        accelerator=lambda x: mean_like(x, like.rows),
     )
+    return jnp.minimum(means * room, _LARGEST_ROOT**2)
 
 
 def _block_means(squares: jax.Array, axis: int) -> jax.Array:
@@ -124,8 +134,9 @@ def _column_means(squares: jax.Array, like: Factors) -> jax.Array:
 
 def _roots(factors: Factors) -> tuple[jax.Array, jax.Array]:
     """Two vectors, whose outer product is the root of the second moment."""
-    level = mean_like(factors.columns, factors.rows)
-    return safe_sqrt(factors.rows), safe_sqrt(factors.columns * _reciprocal(level))
+    columns = jnp.abs(factors.columns)
+    level = mean_like(columns, factors.rows)
+    return safe_sqrt(factors.rows), safe_sqrt(columns * _reciprocal(level))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,13 +153,12 @@ class Factored(MomentFormat):
     def for_small_leaves(self) -> MomentFormat:
         return Floats(self.name, (np.dtype(np.float32), np.dtype(np.float32)))
 
-    def _row_axis(self, shape: tuple[int, ...]) -> int | None:
-        """The axes before it are layers or experts, and those after it make up the columns.
+    def _matrix_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The last axis that begins a large matrix.
 
-        It is the last axis that begins a large matrix. So the heads of an attention kernel
-        `(in, heads, size)` are columns, and so is the window of a kernel `(out, in, 3, 3)`.
+        So the heads of an attention kernel `(in, heads, size)` are columns, and so is the window of
+        a kernel `(out, in, 3, 3)`.
         """
-        # A matrix with few rows may be a vector for each layer.
         least_rows = self.least_side * (4 if len(shape) == 2 else 1)
         axes = [
             axis
@@ -158,24 +168,57 @@ class Factored(MomentFormat):
         large = [axis for axis in axes if math.prod(shape[axis:]) >= self.least_size]
         return large[-1] if large else next(iter(axes), None)
 
+    def _factor_shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The axes before the rows are layers or experts, and those after them are columns.
+
+        Layers must not share their columns. So where the rows could be layers, each gets factors of
+        its own or, if it is no matrix, its whole second moment.
+        """
+        axis = self._matrix_axis(shape)
+        assert axis is not None
+        if len(shape) == 2:
+            may_be_layers = shape[0] <= _MOST_LAYERS and shape[1] > 4 * shape[0]
+        else:
+            is_convolution = len(shape) == 4 and max(shape[2:]) < self.least_side // 2
+            may_be_layers = shape[axis] <= _MOST_LAYERS and axis < len(shape) - 2
+            may_be_layers &= not is_convolution
+        if may_be_layers:
+            later = [
+                later
+                for later in range(axis + 1, len(shape) - 1)
+                if min(shape[later], math.prod(shape[later + 1 :])) >= self.least_side // 2
+            ]
+            if not later:
+                return shape, (1,) * len(shape)
+            axis = later[-1]
+        leading, rows, columns = shape[:axis], shape[axis], shape[axis + 1 :]
+        return (*leading, rows, *[1] * len(columns)), (*leading, 1, *columns)
+
     def suits(self, shape: tuple[int, ...]) -> bool:
-        return math.prod(shape) >= self.least_size and self._row_axis(shape) is not None
+        return math.prod(shape) >= self.least_size and self._matrix_axis(shape) is not None
 
     def holds(self, stored: Any) -> bool:
         return isinstance(stored[-1], Factors)
 
+    def check_fits(self, path: str, stored: Moments) -> None:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return  # the shapes are those of a shard
+        if tuple(x.shape for x in stored.statistics) != self._factor_shapes(stored.first.shape):
+            raise ValueError(
+                f"The saved factors of {path!r} take its first axis for rows, where it may count "
+                "layers. Convert the state once: "
+                "state = optax_mp.carry_over(state, params, tx.init(params), params)."
+            )
+
     def zeros_pair(self, like: jax.Array) -> Moments:
-        axis = self._row_axis(like.shape)
-        assert axis is not None
-        leading, rows, columns = like.shape[:axis], like.shape[axis], like.shape[axis + 1 :]
-        shapes = (*leading, rows, *[1] * len(columns)), (*leading, 1, *columns)
+        shapes = self._factor_shapes(like.shape)
         factors = Factors(*(zeros_beside(like, shape, jnp.float32) for shape in shapes))
         return Moments(jnp.zeros_like(like, jnp.int8), None, varying_like(factors, like))
 
     def encode_pair(self, first: jax.Array, second: jax.Array, key: Key, like: Moments) -> Moments:
         first, second = first.astype(jnp.float32), second.astype(jnp.float32)
-        rows = _bounded_mean(second, like.statistics.rows)
-        factors = Factors(rows, _bounded_mean(second * _reciprocal(rows), like.statistics.columns))
+        rows = _row_means(safe_sqrt(second), like.statistics)
+        factors = Factors(rows, -mean_like(second * _reciprocal(rows), like.statistics.columns))
         of_row, of_column = map(_reciprocal, _roots(factors))
         return Moments(_encode(first * of_row * of_column, _LARGEST_RATIO, key), None, factors)
 
@@ -194,15 +237,21 @@ class Factored(MomentFormat):
     ) -> tuple[Moments, jax.Array]:
         grad = placed_like(upcast(grad).astype(jnp.float32), stored.first)
         old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
-        rows = rule.mean_square(old.rows, _row_means(jnp.square(grad), old))
+        rows = rule.mean_square(old.rows, _row_means(grad, old))
         per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
-        columns = rule.mean_square(old.columns, _column_means(jnp.square(grad * per_row), old))
+        squares = _column_means(jnp.square(grad * per_row), old)
+        # `1 / second_gain` is the weight of all steps so far, this one among them.
+        newest = rule.mean_square(jnp.zeros_like(squares), squares)
+        earlier = 1 / second_gain - rule.mean_square(jnp.float32(0), jnp.float32(1))
+        carried = newest - jnp.maximum(earlier, 0) * old.columns
+        columns = jnp.where(old.columns < 0, carried, rule.mean_square(old.columns, squares))
         factors = select(run, Factors(rows, columns), old)
 
         roots = _roots(factors)
         vectors = _roots(old), roots, tuple(map(_reciprocal, roots))
         before, roots, inverses = kept_apart(vectors, gains)
-        first = rule.mean(_decode(stored.first) * before[0] * before[1], grad)
+        bounded = lax.clamp(np.float32(-_LARGEST_ROOT), grad, np.float32(_LARGEST_ROOT))
+        first = rule.mean(_decode(stored.first) * before[0] * before[1], bounded)
         limit = kept_apart(
             jnp.minimum(STEP_BOUND * jnp.sqrt(second_gain) / first_gain, _LARGEST_RATIO), gains
         )

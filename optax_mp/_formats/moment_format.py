@@ -94,6 +94,10 @@ class MomentFormat(abc.ABC):
             return stored.values.dtype == self.dtypes[0]
         return bool(is_inexact(stored.first) == jnp.issubdtype(self.dtypes[0], jnp.inexact))
 
+    def check_fits(self, path: str, stored: Moments) -> None:
+        """Raises if a saved state can be read, but must not be stepped as it is."""
+        return None
+
     def sharding(self, of_weight: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
         """For a stored array of `shape`. By default its axes are the weight's, perhaps shorter."""
         return fitted(of_weight, shape)

@@ -8,11 +8,11 @@ import jax
 
 from optax_mp._core import channel, checks
 from optax_mp._core.dtypes import upcast
-from optax_mp._core.fields import as_field, field_entries
+from optax_mp._core.fields import as_field, as_tree_field, field_entries
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import copied_to, placed_like
 from optax_mp._core.state_arrays import Role, StateArray
-from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
+from optax_mp._core.trees import Leaves, PyTree, by_path, path_id, replace
 from optax_mp._core.updates import select, trainable
 from optax_mp._formats.moment_format import Key, Momentum, MomentumFormat
 from optax_mp._formats.moments import of_momentum
@@ -33,7 +33,7 @@ class Momenta(NamedTuple):
         stored = {
             path: storage.for_dtype(x.dtype).zeros(x) for path, x in trainable(params).items()
         }
-        values = mirror(params, {path: m.values for path, m in stored.items()})
+        values = as_tree_field(params, {path: m.values for path, m in stored.items()})
         scales = {path: m.scale for path, m in stored.items() if m.scale is not None}
         return cls(values, as_field(scales) if storage.has_scales else None)
 

@@ -139,6 +139,7 @@ def scale_by_adam(
         leaves = trainable(grads)
         weights = leaves if params is None else trainable(params)
         checks.gradients_fit(leaves, weights)
+        checks.has_masters("scale_by_adam", params)
         directions, state = adam_store.step(rule, leaves, state, options.of(weights))
         return as_updates(grads, directions, params), state
 

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import channel, checks
+from optax_mp._core import channel, checks, wiring
 from optax_mp._core.dtypes import multiply
+from optax_mp._core.fields import as_tree_field
 from optax_mp._core.platforms import following
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.state_arrays import Role, StateArray, each_leaf
-from optax_mp._core.trees import PyTree, by_path, mirror, path_id, replace
+from optax_mp._core.state_arrays import Kind, Role, StateArray, each_leaf
+from optax_mp._core.trees import PyTree, by_path, path_id, replace
 from optax_mp._core.updates import as_updates, select, upcast_leaves
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import dither_like, salt
@@ -22,6 +23,9 @@ class EmaState(NamedTuple):
 
     ema_count: jax.Array
     average: PyTree
+
+    def kind(self) -> Kind:
+        return Kind.AVERAGE
 
     def holdings(self) -> list[StateArray]:
         return each_leaf(Role.AVERAGE, self.average)
@@ -70,12 +74,13 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
 
     def init(params: PyTree) -> EmaState:
         first = {path: jnp.copy(x) for path, x in upcast_leaves(params).items()}
-        return EmaState(jnp.zeros((), jnp.int32), mirror(params, first))
+        return EmaState(jnp.zeros((), jnp.int32), as_tree_field(params, first))
 
     def update(
         updates: PyTree, state: EmaState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, EmaState]:
         checks.state_type("track_ema", state, EmaState)
+        wiring.check_around(state)
         weights = upcast_leaves(checks.required_params("track_ema", params))
         steps, averages = upcast_leaves(updates), by_path(state.average)
         checks.gradients_fit(steps, weights)

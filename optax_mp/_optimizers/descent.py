@@ -25,6 +25,7 @@ def on_upcast_leaves(
     ) -> tuple[PyTree, PyTree]:
         weights, leaves = upcast_leaves(checks.required_params(who, params)), upcast_leaves(grads)
         checks.gradients_fit(leaves, weights)
+        checks.has_masters(who, params)
         updates, state = inner.update(
             mirror(params, leaves), state, mirror(params, weights), **extra
         )

@@ -3,6 +3,7 @@
 Those calls of `update` are called a window, which closes when the optimizer steps.
 """
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,11 @@ import numpy as np
 
 from optax_mp._core import checks
 from optax_mp._core.dtypes import compute_dtype, is_low_precision, multiply
-from optax_mp._core.fields import unboxed
+from optax_mp._core.fields import as_tree_field, unboxed
 from optax_mp._core.sharding import placed_like
 from optax_mp._core.state_arrays import Role, StateArray, each_leaf
-from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
-from optax_mp._core.updates import select, trainable
+from optax_mp._core.trees import Leaves, PyTree, by_path, path_id, replace
+from optax_mp._core.updates import trainable
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import dither_like, mix, salt
 
@@ -88,7 +89,9 @@ def has_dtype(window: Window, dtype: np.dtype) -> bool:
 
 def empty(params: PyTree, weighted: bool, dtype: np.dtype) -> Window:
     zeros = {p: jnp.zeros_like(x, _stored_dtype(x, dtype)) for p, x in trainable(params).items()}
-    window = WindowState(mirror(params, zeros), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+    window = WindowState(
+        as_tree_field(params, zeros), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+    )
     if not weighted:
         return window
     return WeightedWindowState(*window, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
@@ -100,17 +103,25 @@ def _blend(
     grad: jax.Array,
     share: jax.Array,
     counts: jax.Array,
-    has_weight: jax.Array | None,
     key: jax.Array | None,
 ) -> jax.Array:
     mean = stored.astype(compute_dtype(stored.dtype))
-    grad = select(has_weight, placed_like(grad.astype(mean.dtype), mean), 0)
+    grad = placed_like(grad.astype(mean.dtype), mean)
     mean = multiply(mean, 1 - share) + multiply(grad, share)
     if key is not None:
-        # The state counts no optimizer steps. The gradient's bits make each one's noise differ.
-        bits = rounding.to_bits(jax.lax.stop_gradient(grad)).astype(jnp.uint32)
+        # Not every optimizer counts its steps. The mean's own bits make each one's noise differ.
+        bits = rounding.to_bits(jax.lax.stop_gradient(mean)).astype(jnp.uint32)
         mean = rounding.stochastic(mean, stored.dtype, mix(dither_like(mean, key) + bits))
     return jnp.where(counts, mean, stored)
+
+
+def shared(grads: Leaves, weight: jax.Array, axis_name: Hashable) -> tuple[Leaves, jax.Array]:
+    """One weight for all devices of the axis, as replicas must weigh their gradients alike.
+
+    A device without weight may have the NaN of a mean over no tokens, which counts as zero.
+    """
+    usable = {path: jnp.where((weight != 0) | jnp.isfinite(x), x, 0) for path, x in grads.items()}
+    return usable, jax.lax.pmean(weight, axis_name)
 
 
 def add(
@@ -122,18 +133,15 @@ def add(
     is_open = window.window_calls > 0
     seen = jnp.where(is_open, window.window_finite, 0) + counts.astype(jnp.int32)
     share = 1 / jnp.maximum(seen, 1).astype(float)
-    has_weight = None
     if isinstance(window, WeightedWindowState):
         assert weight is not None
-        # Under `axis_name` a call counts if any device has weight, so this one's may be 0.
         added, before = jnp.where(counts, weight, 0), jnp.where(is_open, window.window_weight, 0)
-        has_weight = added > 0
         # Said outright for the first weight: a GPU's x / x need not be exactly one.
         share = jnp.where(before > 0, added / jnp.where(before > 0, before + added, 1), 1)
         window = window._replace(window_weight=before + added, last_weight=weight)
     for path, mean in means.items():
         key = salt(seed, seen, path_id(path)) if is_low_precision(mean) else None
-        means[path] = _blend(mean, grads[path], share, counts, has_weight, key)
+        means[path] = _blend(mean, grads[path], share, counts, key)
     return window._replace(
         mean_gradient=replace(window.mean_gradient, means),
         window_calls=window.window_calls + 1,

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import checks
+from optax_mp._core import checks, enclosing, wiring
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import is_traced, multiply, upcast
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.state_arrays import Role, StateArray
+from optax_mp._core.state_arrays import Kind, Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree
 from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._precision.overflow import Record, empty_record, inspect, judge, record
@@ -20,6 +20,9 @@ class StaticScaleState(NamedTuple):
     """The state of `static_loss_scale`."""
 
     loss_scale: jax.Array
+
+    def kind(self) -> Kind:
+        return Kind.STATIC_SCALER
 
     def family(self) -> str:
         return "loss scale"
@@ -35,14 +38,14 @@ class DynamicScaleState(NamedTuple):
     overflows_in_a_row: jax.Array
     overflowed_leaves: jax.Array
 
+    def kind(self) -> Kind:
+        return Kind.DYNAMIC_SCALER
+
     def family(self) -> str:
         return "loss scale"
 
     def holdings(self) -> list[StateArray]:
         return [StateArray(Role.BOOKKEEPING, None, self.overflowed_leaves)]
-
-
-SCALERS = (StaticScaleState, DynamicScaleState)
 
 
 def _scale(name: str, value: Number) -> Any:
@@ -91,6 +94,7 @@ def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
         grads: PyTree, state: StaticScaleState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, StaticScaleState]:
         checks.state_type("static_loss_scale", state, StaticScaleState)
+        wiring.check_around(state)
         # The loss was multiplied with the state's scale. An injected one holds from the next.
         return as_updates(grads, unscale(trainable(grads), state.loss_scale), params), init(params)
 
@@ -124,10 +128,10 @@ def dynamic_loss_scale(
             backs off on each further one.
         min_scale: The lower bound, which may be below 1.
         max_scale: The upper bound.
-        on_overflow: What it emits on an overflow, as a transformation of its own in a chain.
-            "zeros" is safe in any chain, though momentum still moves the weights. "nan" makes a
-            later `mixed_precision` or `optax.apply_if_finite` skip exactly. As `loss_scale=` of
-            `mixed_precision`, the step is skipped either way.
+        on_overflow: What it emits on an overflow, as a transformation of its own in a chain. A
+            later `fp32_master` or `mixed_precision` skips the step either way. Before a plain optax
+            optimizer, "zeros" is safe, though momentum still moves the weights, and "nan" makes
+            `optax.apply_if_finite` skip.
 
     Returns:
         An optax gradient transformation, to pass as `loss_scale=` of `mixed_precision`, or to put
@@ -173,6 +177,7 @@ def dynamic_loss_scale(
         **extra: Any,
     ) -> tuple[PyTree, DynamicScaleState]:
         checks.state_type("dynamic_loss_scale", state, DynamicScaleState)
+        wiring.check_around(state)
         leaves = trainable(grads)
         scale = checks.not_downcast("loss_scale", state.loss_scale, jnp.float32)
         verdict = inspect(leaves, 1 / scale, found_overflow)
@@ -188,12 +193,13 @@ def dynamic_loss_scale(
         old_record = Record(
             state.overflows_total, state.overflows_in_a_row, state.overflowed_leaves
         )
-        state = DynamicScaleState(
+        new_state = DynamicScaleState(
             jnp.clip(scale, jnp.asarray(low, jnp.float32), jnp.asarray(high, jnp.float32)),
             jnp.where(grow, 0, clean),
             jnp.where(grow, 0, overflows),
             *record(old_record, verdict, judge(verdict)),
         )
-        return as_updates(grads, updates, params), state
+        enclosing.post_overflow(state, new_state.overflows_in_a_row)
+        return as_updates(grads, updates, params), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)

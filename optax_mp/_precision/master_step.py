@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core import channel, checks, search
+from optax_mp._core import channel, checks, enclosing, search, wiring
 from optax_mp._core.dtypes import is_low_precision, upcast
+from optax_mp._core.fields import as_tree_field
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.state_arrays import Role, StateArray, each_leaf
+from optax_mp._core.state_arrays import Kind, Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
-from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
+from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
 from optax_mp._numerics.noise import salt
 from optax_mp._numerics.norms import Norm
@@ -33,6 +34,9 @@ class MasterState(NamedTuple):
     masters: PyTree
     inner_state: PyTree
     rounding_count: jax.Array | None  # the steps taken, if weights are rounded stochastically
+
+    def kind(self) -> Kind:
+        return Kind.MASTERS
 
     def holdings(self) -> list[StateArray]:
         return each_leaf(Role.MASTER, self.masters)
@@ -195,7 +199,8 @@ class Masters(NamedTuple):
             for path, storage in self.formats(weights).items()
             if storage.kept_dtype is not None
         }
-        inner_state = self.inner.init(mirror(params, upcast_leaves(params)))
+        exact = {path: upcast(channel.before_cast(x)) for path, x in weights.items()}
+        inner_state = self.inner.init(mirror(params, exact))
         if search.find(inner_state, MasterState):
             raise ValueError(
                 f"The optimizer inside {self.who} already keeps masters, and would see float32 "
@@ -203,7 +208,7 @@ class Masters(NamedTuple):
             )
         validation.check_inner(self.who, inner_state)
         count = jnp.zeros((), jnp.int32) if FORMATS[self.mode].needs_noise else None
-        return MasterState(mirror(params, kept), inner_state, count)
+        return MasterState(as_tree_field(params, kept), inner_state, count)
 
     def checked(self, grads: PyTree, state: MasterState, params: PyTree) -> Leaves:
         """The trainable gradients, once it is clear that the three arguments belong together."""
@@ -244,11 +249,12 @@ class Masters(NamedTuple):
 
 
 def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Runs `inner` on float32 master copies of the 16-bit weights. It never skips a step.
+    """Runs `inner` on float32 master copies of the 16-bit weights.
 
     The updates are float32 differences, with which `optax.apply_updates` lands on the rounded
     masters. Put it last in a chain: a later transformation would change updates that the masters
-    have already taken.
+    have already taken. It skips a step only when a `dynamic_loss_scale` before it in the chain
+    overflows, and then exactly.
 
     Args:
         inner: The optimizer. It sees float32 gradients and weights.
@@ -271,7 +277,14 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
         grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, MasterState]:
         leaves = {path: upcast(x) for path, x in masters.checked(grads, state, params).items()}
-        validation.refuse_downcast(state, masters.init, params)
-        return masters.update(lambda run: (leaves, None), extra, state, params)
+        wiring.check_around(state)
+        overflowed = enclosing.scaler_overflowed(state)
+        state = validation.in_its_dtypes(state, masters.init, params)
+
+        def gradients(run: Flag) -> tuple[Leaves, None]:
+            return {path: select(run, x, 0) for path, x in leaves.items()}, None
+
+        run = None if overflowed is None else ~overflowed
+        return masters.update(gradients, extra, state, params, run)
 
     return optax.GradientTransformationExtraArgs(masters.init, update)

@@ -1,13 +1,15 @@
 """What the master wrappers refuse or warn of: weights, states and optimizers that don't fit."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import optax
 
 from optax_mp._core import checks, probe, search
 from optax_mp._core.dtypes import is_inexact, is_low_precision
-from optax_mp._core.trees import Leaves, PyTree, by_path
+from optax_mp._core.state_arrays import Kind, of_kind
+from optax_mp._core.trees import Leaves, PyTree, by_path, map_named
 from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS, MasterFormat
 
@@ -75,11 +77,21 @@ def check_masters(
     checks.same_leaves("the 16-bit parameters", low_precision, "the state", kept, checks.OTHER_TREE)
 
 
-def refuse_downcast(state: PyTree, init: Callable[[PyTree], PyTree], params: PyTree) -> None:
-    """Raises if `state` has 16-bit floats where `init` makes float32."""
+def in_its_dtypes(state: PyTree, init: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    """Raises if `state` has 16-bit floats where `init` makes float32.
+
+    Those of `compress_state` are upcast, as a saved state may have compressed more than today's.
+    """
     if not any(is_inexact(x) and is_low_precision(x) for x in jax.tree.leaves(state)):
-        return
+        return state
     fresh = probe.state_shapes(init, params)
-    for path, x in by_path(state).items():
-        if is_inexact(x) and path in fresh:
-            checks.not_downcast(path, x, fresh[path].dtype)
+    compressed = set(map(id, jax.tree.leaves(of_kind(state, Kind.COMPRESSION))))
+
+    def checked(path: str, x: Any) -> Any:
+        if not is_inexact(x) or path not in fresh or x.dtype == fresh[path].dtype:
+            return x
+        if id(x) in compressed and is_low_precision(x):
+            return x.astype(fresh[path].dtype)
+        return checks.not_downcast(path, x, fresh[path].dtype)
+
+    return map_named(checked, state)

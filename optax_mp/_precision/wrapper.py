@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import checks, search
+from optax_mp._core import checks, enclosing, wiring
 from optax_mp._core.checks import Number
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.state_arrays import Role, StateArray
+from optax_mp._core.state_arrays import SCALERS, Kind, Role, StateArray, kind_of, of_kind
 from optax_mp._core.trees import Leaves, PyTree
 from optax_mp._core.updates import select, trainable, upcast_leaves
-from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS
+from optax_mp._numerics.noise import salt
 from optax_mp._numerics.norms import Norm
 from optax_mp._precision import accumulation, overflow, validation
-from optax_mp._precision.loss_scales import SCALERS, DynamicScaleState, unscale
+from optax_mp._precision.loss_scales import unscale
 from optax_mp._precision.master_step import Masters, MasterState
 
 _START_AGAIN = "Call init again, or move the run with optax_mp.carry_over."
@@ -34,6 +34,9 @@ class MixedPrecisionState(NamedTuple):
     skipped_in_a_row: jax.Array
     skipped_leaves: jax.Array
 
+    def kind(self) -> Kind:
+        return Kind.WRAPPER
+
     def holdings(self) -> list[StateArray]:
         return [StateArray(Role.BOOKKEEPING, None, self.skipped_leaves)]
 
@@ -41,7 +44,7 @@ class MixedPrecisionState(NamedTuple):
 def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
     if hasattr(loss_scale, "init"):
         state = jax.eval_shape(loss_scale.init, ())
-        if isinstance(state.inner_state if hasattr(state, "hyperparams") else state, SCALERS):
+        if kind_of(wiring.without_injection(state)) in SCALERS:
             return loss_scale
     raise TypeError(
         "loss_scale must be what static_loss_scale(...) or dynamic_loss_scale(...) returns, but "
@@ -50,12 +53,12 @@ def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
 
 
 def _refuse_inner_scalers(inner_state: PyTree, has_scaler: bool) -> None:
-    if search.find(inner_state, DynamicScaleState):
+    if of_kind(inner_state, Kind.DYNAMIC_SCALER):
         raise ValueError(
             "A dynamic_loss_scale inside mixed_precision would be frozen by every skipped step, "
             "and never back off. Pass it as loss_scale= instead."
         )
-    if has_scaler and search.find(inner_state, SCALERS):
+    if has_scaler and of_kind(inner_state, *SCALERS):
         raise ValueError(
             "There are two loss scalers, one as loss_scale= and one inside the optimizer, so the "
             "gradients would be divided twice. Keep only loss_scale=."
@@ -71,9 +74,9 @@ def _taken_weight(extra: dict[str, Any], weighted: bool, length: int) -> jax.Arr
     """The call's weight, taken out of `extra` if it is meant for the accumulation."""
     if not weighted:
         if length > 1 and "weight" in extra:
-            warn(
-                "update got weight=, but accumulation takes a plain mean and passes it on to the "
-                "inner optimizer. For a weighted mean, give mixed_precision weighted=True."
+            raise TypeError(
+                "update got weight=, but this accumulation takes a plain mean. For a weighted "
+                "one, give mixed_precision weighted=True; otherwise leave weight= out."
             )
         return None
     if extra.get("weight") is None:
@@ -82,6 +85,12 @@ def _taken_weight(extra: dict[str, Any], weighted: bool, length: int) -> jax.Arr
             "weight=n). Linen's apply_gradients passes none, so call tx.update yourself."
         )
     return jnp.asarray(checks.finite_non_negative("weight", extra.pop("weight")), jnp.float32)
+
+
+def _counts(state: MasterState) -> list[jax.Array]:
+    """They tell one optimizer step from the next, which the accumulation's own state can't."""
+    scalars = [x for x in jax.tree.leaves(state) if getattr(x, "shape", None) == ()]
+    return [x for x in scalars if x.dtype == jnp.int32]
 
 
 def mixed_precision(
@@ -117,8 +126,8 @@ def mixed_precision(
             their finite gradients, and the other calls return zero updates. None is 1.
         weighted: Whether each call passes `weight=`, such as its number of tokens, so that `inner`
             gets the weighted mean. A call of weight 0 adds nothing, and is no overflow.
-        axis_name: Under `pmap` or `shard_map`, the axis whose devices skip together. Gradients
-            are not averaged.
+        axis_name: Under `pmap` or `shard_map`, the axis whose devices skip together, and share
+            the mean of their `weight`s. Gradients are not averaged.
         seed: Seeds stochastic rounding.
         accumulator_dtype: bfloat16 keeps the accumulated gradient in 2 bytes a parameter, rounded
             stochastically. None is float32.
@@ -191,23 +200,27 @@ def mixed_precision(
     ) -> tuple[PyTree, MixedPrecisionState]:
         check_state(state)
         leaves = masters.checked(grads, state.master_state, params)
-        validation.refuse_downcast(state, init, params)
+        wiring.check_around(state)
+        found_overflow = extra.get("found_overflow")
+        if (overflowed := enclosing.scaler_overflowed(state)) is not None:
+            found_overflow = overflowed | overflow.raised(found_overflow)
+        state = validation.in_its_dtypes(state, init, params)
         window = state.window_state
         if window is not None and not accumulation.has_dtype(window, mean_dtype):
             raise ValueError(f"The state was made with another accumulator_dtype. {_START_AGAIN}")
         weight = _taken_weight(extra, weighted, length)
-        scalers = search.find(state.scale_state, SCALERS)
+        scalers = of_kind(state.scale_state, *SCALERS)
         scale = scalers[0].loss_scale if scalers else jnp.float32(1)
-        verdict = overflow.inspect(
-            leaves, 1 / scale, extra.get("found_overflow"), axis_name, weight
-        )
+        verdict = overflow.inspect(leaves, 1 / scale, found_overflow, axis_name, weight)
         call = overflow.judge(verdict, skip_step, weight, axis_name)
 
         run = call.counts
         if window is not None:
-            window = accumulation.add(
-                window, unscale(leaves, scale), call.counts, weight, masters.seed
-            )
+            unscaled = unscale(leaves, scale)
+            if weight is not None and axis_name is not None:
+                unscaled, weight = accumulation.shared(unscaled, weight, axis_name)
+            seed = salt(masters.seed, *_counts(state.master_state))
+            window = accumulation.add(window, unscaled, call.counts, weight, seed)
             # `inner` gets the closing call's arguments, so a bad call that has any can't close.
             may_step = call.counts | (extra.keys() <= {"found_overflow"})
             early = overflow.raised(close_window, axis_name)

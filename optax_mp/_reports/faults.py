@@ -8,16 +8,18 @@ import numpy as np
 
 from optax_mp._core import checks, search
 from optax_mp._core.dtypes import is_inexact, is_traced
+from optax_mp._core.enclosing import bare_scalers
 from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import on_device
+from optax_mp._core.state_arrays import Role, in_role
 from optax_mp._core.trees import PyTree, path_id
 from optax_mp._core.updates import trainable
-from optax_mp._core.warn import warn
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
 from optax_mp._state.matching import optimized_part
-from optax_mp._state.statistics import bare_scalers, skips
-from optax_mp._state.wiring import check_wiring, masters
+from optax_mp._state.reading import checked_state, loss_scale
+from optax_mp._state.statistics import skips
+from optax_mp._state.weights import refuse_missing_masters
 
 _SHOWN = 10
 
@@ -58,7 +60,7 @@ def _check_masters_were_masters(state: PyTree, params: PyTree) -> None:
 
     Real masters may be whole numbers too, but they round to their weights.
     """
-    kept = {path: _concrete(x) for path, x in masters(state).items() if is_inexact(x)}
+    kept = {path: _concrete(x) for path, x in in_role(Role.MASTER, state) if is_inexact(x)}
     if not all((x == jnp.round(x)).all() and jnp.abs(x).max() <= 2**15 for x in kept.values()):
         return
     weights = trainable(optimized_part(state, params))
@@ -66,7 +68,7 @@ def _check_masters_were_masters(state: PyTree, params: PyTree) -> None:
         (x, weights[p]) for p, x in kept.items() if p in weights and x.shape == weights[p].shape
     ]
     if any((master.astype(weight.dtype) != weight).any() for master, weight in pairs):
-        warn(
+        raise ValueError(
             "The masters are all whole numbers and don't match the weights, like those of a "
             "master='remainder' checkpoint that was restored as 'full'. Restore it in its own "
             "mode, and use optax_mp.carry_over."
@@ -90,7 +92,7 @@ def last_overflow(state: Any, params: PyTree) -> list[str]:
         >>> omp.last_overflow(state, params)
         ['b']
     """
-    state = search.optimizer_state(state)
+    state = checked_state(state)
     nonfinite_leaves = {number for record in _records(state) for number in _on_host(record).ravel()}
     nonfinite_leaves.discard(0)
     numbers = {path: path_id(path) for path in trainable(optimized_part(state, params))}
@@ -126,9 +128,9 @@ def _advice(scale: float | None, dynamic: bool) -> str:
 def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None:
     """Raises `TrainingStalled` if the last `max_skipped_in_a_row` calls were all skipped.
 
-    The message has the scale, the leaves at fault and what to try. It also checks the order of the
-    transformations in the chain. Call it every few hundred steps, outside `jit`, as it waits for
-    the device.
+    The message has the scale, the leaves at fault and what to try. It also raises if the chain is
+    wired wrongly, or 16-bit weights have no masters. Call it every few hundred steps, outside
+    `jit`, as it waits for the device.
 
     Args:
         state: An optimizer state, a Flax `TrainState` or an `nnx.Optimizer`.
@@ -149,8 +151,9 @@ def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None
         Gradients not finite in 1 of 1 leaves: w...
     """
     limit = checks.count("max_skipped_in_a_row", max_skipped_in_a_row)
-    state = search.optimizer_state(state)
-    found = check_wiring(state)
+    state = checked_state(state)
+    found = loss_scale(state)
+    refuse_missing_masters(state, params)
     _check_masters_were_masters(state, params)
     counts = skips(state)
     if counts is None or (in_a_row := int(_on_host(counts.in_a_row).max())) < limit:

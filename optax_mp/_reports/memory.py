@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import optax
 
-from optax_mp._core import checks
+from optax_mp._core import checks, wiring
 from optax_mp._core.state_arrays import Role, classify_arrays, undeclared_classes
 from optax_mp._core.tables import Report, Table
 from optax_mp._core.trees import PyTree
@@ -74,6 +74,7 @@ def memory_report(tx: optax.GradientTransformation, params: PyTree) -> MemoryRep
         4.1
     """
     state = jax.eval_shape(checks.transformation("tx", tx).init, params)
+    wiring.check(state)
     held = classify_arrays(state, trainable(params))
 
     def bytes_of(role: Role) -> int:

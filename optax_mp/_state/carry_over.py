@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._core import checks, search
+from optax_mp._core import checks, search, wiring
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.state_arrays import (
@@ -102,12 +102,12 @@ class _Carrier:
         for source in sources:
             steps, old = adapter(source).to_plain(self.old_weights)
             if type(source) is not type(substate) and looks_like_adamax(source):
-                warn(
-                    "The old moments look like Adamax's, which mean something else than Adam's, "
-                    "so the new ones start from zero. If they are Adam's after all, carry them "
-                    "over to optax's own Adam, which takes them as they are."
+                raise ValueError(
+                    "The old moments look like Adamax's, which mean something else than Adam's. "
+                    "Go on from a fresh state, with the weights loaded by "
+                    "optax_mp.with_master_params. If they are Adam's after all, carry them over to "
+                    "optax's own Adam, which takes them as they are."
                 )
-                continue
             leaves |= {p: x for p, x in old.items() if p in leaves and p in self.surviving}
         return _refilled(substate, adapter(substate).from_plain(self.weights, Plain(steps, leaves)))
 
@@ -202,6 +202,7 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
     """
     old = _expanded(_checked_state("old_state", old_state, old_params))
     new = _checked_state("new_state", new_state, new_params)
+    wiring.check(new)  # the old one may be wired wrongly: this is the way out of it
     old_weights = trainable(optimized_part(old, old_params))
     weights = trainable(optimized_part(new, new_params))
     is_substate = pairing.substate_test([old, new], [old_params, new_params])

@@ -54,7 +54,7 @@ def looks_like_adamax(state: Any) -> bool:
     """Adamax has Adam's class, but keeps the greatest |gradient| where Adam keeps the mean square.
 
     That field then bounds the first moment closely, and read as Adam's gives steps far from one.
-    No state can settle the question, so whoever acts on this must warn.
+    No state can settle the question, so whoever acts on this must say so.
     """
     if not isinstance(state, optax.ScaleByAdamState):
         return False

@@ -4,7 +4,7 @@ import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_mp._core import checks
+from optax_mp._core import checks, wiring
 from optax_mp._core.state_arrays import classify_arrays
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.warn import warn
@@ -46,6 +46,7 @@ def state_shardings(
     on_mesh = [s for s in shardings if isinstance(s, NamedSharding)]
     everywhere = NamedSharding(on_mesh[0].mesh, PartitionSpec()) if on_mesh else shardings[0]
     state = jax.eval_shape(checks.transformation("tx", tx).init, params)
+    wiring.check(state)
     held = classify_arrays(state, leaves)
 
     is_sharded = not all(x.is_fully_replicated for x in on_mesh)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import search
 from optax_mp._core.dtypes import is_traced
+from optax_mp._core.enclosing import bare_scalers
 from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, by_path
@@ -19,7 +20,7 @@ from optax_mp._numerics.norms import global_norm
 from optax_mp._precision.accumulation import WeightedWindowState, Window, has_stepped
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
-from optax_mp._state import wiring
+from optax_mp._state.reading import checked_state, loss_scale
 
 
 class Skips(NamedTuple):
@@ -30,13 +31,6 @@ class Skips(NamedTuple):
 
 def _any(flags: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.or_, flags)
-
-
-def bare_scalers(state: PyTree) -> list[DynamicScaleState]:
-    """The dynamic scalers that are in a chain on their own, not the `loss_scale` of a wrapper."""
-    driven = [wrapper.scale_state for wrapper in search.find(state, MixedPrecisionState)]
-    driven_ids = set(map(id, search.find(driven, DynamicScaleState)))
-    return [x for x in search.find(state, DynamicScaleState) if id(x) not in driven_ids]
 
 
 def _skips_of(substate: MixedPrecisionState | DynamicScaleState) -> Skips:
@@ -90,11 +84,11 @@ def stats(state: Any) -> dict[str, jax.Array]:
         >>> {k: v.item() for k, v in omp.stats(tx.update(grads, tx.init(grads))[1]).items()}
         {'grad_norm': 5.0, 'clipped': True, 'clipped_total': 1}
     """
-    state = search.optimizer_state(state)
+    state = checked_state(state)
     wrappers = search.find(state, MixedPrecisionState)
     clippers = search.find(state, ClipState)
     found = {}
-    if (scale := wiring.loss_scale(state)) is not None:
+    if (scale := loss_scale(state)) is not None:
         found["loss_scale"] = scale
     if (counts := skips(state)) is not None:
         found["skipped"] = counts.last
@@ -105,6 +99,9 @@ def stats(state: Any) -> dict[str, jax.Array]:
         found["grad_norm"] = functools.reduce(jnp.hypot, [unboxed(x.grad_norm) for x in wrappers])
     elif clippers:
         found["grad_norm"] = unboxed(clippers[0].input_norm)
+    for scaler in bare_scalers(state) if "grad_norm" in found else ():
+        overflowed = unboxed(scaler.overflows_in_a_row) > 0  # those after it got zeros
+        found["grad_norm"] = jnp.where(overflowed, jnp.inf, found["grad_norm"])
     if windows := [x.window_state for x in wrappers if x.window_state is not None]:
         found["window_grad_norm"] = functools.reduce(jnp.hypot, map(_mean_norm, windows))
     if clippers:
@@ -143,7 +140,7 @@ def keep_if_skipped(state: Any, new: PyTree, old: PyTree) -> PyTree:
         >>> print(omp.keep_if_skipped(state, new=jnp.array(jnp.nan), old=jnp.array(2.0)))
         2.0
     """
-    state = search.optimizer_state(state)
+    state = checked_state(state)
     if (counts := skips(state)) is None:
         return new
     if by_path(new).keys() != by_path(old).keys():

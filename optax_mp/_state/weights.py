@@ -4,22 +4,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from optax_mp._core import checks, search
+from optax_mp._core import channel, checks, nnx, search
 from optax_mp._core.dtypes import compute_dtype, is_inexact, is_low_precision, is_traced, upcast
 from optax_mp._core.sharding import copied_to, on_device
-from optax_mp._core.state_arrays import Role, StateArray, in_role, undeclared_classes, with_arrays
+from optax_mp._core.state_arrays import (
+    Kind,
+    Role,
+    StateArray,
+    in_role,
+    of_kind,
+    undeclared_classes,
+    with_arrays,
+)
 from optax_mp._core.trees import Leaves, PyTree, by_path, map_named, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.masters import keeping, read
-from optax_mp._state import wiring
 from optax_mp._state.matching import optimized_part, with_optimized_part
+from optax_mp._state.reading import checked_state
 
 _OTHER_PARAMS = "Pass the parameters that the state was made for."
 
 
 def _kept(state: PyTree, weights: Leaves) -> Leaves:
-    kept = wiring.masters(state)
+    kept = dict(in_role(Role.MASTER, state))
     low_precision = {path: x for path, x in weights.items() if path in kept and is_low_precision(x)}
     checks.same_leaves("the 16-bit parameters", low_precision, "the state", kept, _OTHER_PARAMS)
     return kept
@@ -55,7 +64,7 @@ def master_params(state: Any, params: PyTree) -> PyTree:
         >>> omp.master_params(omp.fp32_master(optax.sgd(0.1)).init(weights), weights)
         Array([1., 1.], dtype=float32)
     """
-    state = search.optimizer_state(state)
+    state = checked_state(state)
     part = optimized_part(state, params)
     return _upcast_tree(params, part, masters_of(state, trainable(part)))
 
@@ -76,7 +85,7 @@ def ema_params(state: Any, params: PyTree) -> PyTree:
         >>> omp.ema_params(omp.track_ema(0.99).init(weights), weights)
         Array([1.], dtype=float32)
     """
-    state = search.optimizer_state(state)
+    state = checked_state(state)
     part = optimized_part(state, params)
     found, weights = in_role(Role.AVERAGE, state), trainable(part)
     if not found:
@@ -119,7 +128,7 @@ def with_master_params(state: Any, params: PyTree, masters: PyTree) -> tuple[PyT
         >>> print(weights, omp.master_params(state, weights))
         [1] [1.001]
     """
-    optimizer_state = search.optimizer_state(state)
+    optimizer_state = checked_state(state)
     part = optimized_part(optimizer_state, params)
     weights = trainable(part)
     given = trainable(optimized_part(optimizer_state, masters))
@@ -180,3 +189,57 @@ def cast(tree: PyTree, dtype: jax.typing.DTypeLike, *, keep: checks.Keep = None)
         return jax.lax.optimization_barrier(result) if rounds else result
 
     return map_named(convert, tree)
+
+
+def refuse_missing_masters(state: PyTree, params: PyTree) -> None:
+    if not of_kind(state, Kind.MASTERS):
+        checks.has_masters("this optimizer", params)
+
+
+def cast_and_init(
+    tx: optax.GradientTransformation,
+    weights: PyTree,
+    dtype: jax.typing.DTypeLike,
+    *,
+    keep: checks.Keep = None,
+) -> tuple[PyTree, Any]:
+    """Starts a 16-bit run: casts the weights, and starts their masters from the uncast ones.
+
+    `cast` and then `init` would start the masters from the rounded weights, and lose the low bits
+    of a pretrained model. It works under `jit`, and on sharded weights.
+
+    Args:
+        tx: The optimizer, with `mixed_precision` or `fp32_master` in it if `dtype` has 16 bits.
+        weights: Any tree of weights, or an NNX model. It is left as it is.
+        dtype: The dtype to store the weights in.
+        keep: The paths to leave in their own dtype: one or more regular expressions that are
+            searched in the path, or a function of the path.
+
+    Returns:
+        `(params, state)`. For an NNX model, a copy with its `nnx.Param`s cast, and an
+        `nnx.Optimizer` for those.
+
+    Examples:
+        >>> tx = omp.mixed_precision(optax.sgd(0.1))
+        >>> params, state = omp.cast_and_init(tx, jnp.array([1.001]), jnp.bfloat16)
+        >>> print(params, omp.master_params(state, params))
+        [1] [1.001]
+    """
+    checks.transformation("tx", tx)
+    model, flax = None, nnx.imported()
+    if nnx.is_object(weights):
+        graph, weights, others = flax.split(weights, flax.Param, ...)
+        model = flax.merge(graph, weights, jax.tree.map(jnp.copy, others), copy=True)
+    params = cast(weights, dtype, keep=keep)
+    with channel.cast_from(weights, params):
+        if model is None:
+            state = tx.init(params)
+        else:
+            flax.update(model, params)
+            state = flax.Optimizer(model, tx, wrt=flax.Param)
+    refuse_missing_masters(checked_state(state), params)
+    params, state = with_master_params(state, params, weights)
+    if model is None:
+        return params, state
+    flax.update(model, params)
+    return model, state

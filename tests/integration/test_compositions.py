@@ -1,6 +1,4 @@
-"""Random nests of optax's combinators around and inside the wrapper: right, or not silent."""
-
-import warnings
+"""Random nests of optax's combinators around and inside the wrapper: right, or refused."""
 
 import chex
 import jax
@@ -24,7 +22,9 @@ def scaled(factor):
     return optax.chain(optax.scale(factor))
 
 
-LINKS = st.sampled_from([("scale", -0.5), ("scale", 0.25), ("clip", 0.5), ("injected", -0.25)])
+LINKS = st.sampled_from(
+    [("scale", -0.5), ("scale", 0.25), ("clip", 0.5), ("optax.clip", 0.5), ("injected", -0.25)]
+)
 
 
 def nests(children):
@@ -40,11 +40,12 @@ def around(wrapper):
     return st.one_of(
         st.tuples(pairs, wrapper, LINKS),
         st.tuples(pairs, LINKS, wrapper),
-        st.tuples(st.sampled_from(["masked", "inject"]), wrapper),
+        st.tuples(st.sampled_from(["masked", "inject", "inject16", "steps"]), wrapper),
     )
 
 
-WRAPPERS = st.tuples(st.just("wrap"), st.recursive(LINKS, nests, max_leaves=3))
+INNER = st.recursive(LINKS, nests, max_leaves=3)
+WRAPPERS = st.tuples(st.just("wrap"), INNER) | st.tuples(st.just("flat"), LINKS, INNER)
 DESIGNS = st.recursive(WRAPPERS, around, max_leaves=1) | around(around(WRAPPERS))
 
 
@@ -54,16 +55,23 @@ def only_a(tree):
 
 def build(design):
     kind, *parts = design
+    if kind == "optax.clip":
+        return optax.chain(optax.clip(*parts))
     if kind in ("scale", "clip", "injected"):
         link = {"scale": scaled, "clip": omp.clip_by_value}.get(kind)
         return (link or optax.inject_hyperparams(optax.scale, hyperparam_dtype=f32))(*parts)
-    links = list(map(build, parts))
+    links, inject = list(map(build, parts)), optax.inject_hyperparams
     return {
         "chain": lambda: optax.chain(*links),
         "named_chain": lambda: optax.named_chain(*zip("yx", links)),
         "partition": lambda: optax.partition(dict(zip([True, False], links)), only_a),
         "masked": lambda: optax.masked(*links, only_a),
-        "inject": lambda: optax.inject_hyperparams(lambda unused: links[0])(1.0),
+        "inject": lambda: inject(lambda unused: links[0], hyperparam_dtype=f32)(1.0),
+        "inject16": lambda: inject(lambda unused: links[0])(1.0),
+        "steps": lambda: optax.MultiSteps(*links, 1).gradient_transformation(),
+        "flat": lambda: optax.chain(
+            omp.dynamic_loss_scale(SCALE, backoff_factor=1), links[0], omp.fp32_master(links[1])
+        ),
         "wrap": lambda: omp.mixed_precision(*links, loss_scale=omp.static_loss_scale(SCALE)),
     }[kind]()
 
@@ -73,7 +81,7 @@ def meant(design, key, grad):
     kind, *parts = design
     if kind in ("scale", "injected"):
         return grad * parts[0]
-    if kind == "clip":
+    if kind in ("clip", "optax.clip"):
         return np.clip(grad, -parts[0], parts[0])
     if kind == "partition":
         return meant(parts[key != "a"], key, grad)
@@ -84,7 +92,7 @@ def meant(design, key, grad):
 
 def wrapped_keys(design, keys):
     kind, *parts = design
-    if kind == "wrap":
+    if kind in ("wrap", "flat"):
         return keys
     shares = {"partition": [keys & {"a"}, keys - {"a"}], "masked": [keys & {"a"}]}
     nested = zip(parts, shares.get(kind, [keys, keys]))
@@ -93,23 +101,25 @@ def wrapped_keys(design, keys):
     }
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(DESIGNS)
 @example(("named_chain", ("wrap", ("scale", -0.5)), ("scale", 0.25)))
 @example(("chain", ("masked", ("wrap", ("scale", -0.5))), ("scale", 0.25)))
 @example(("masked", ("wrap", ("scale", -0.5))))
-def test_a_nest_matches_float64_or_speaks_up(design):
+@example(("chain", ("optax.clip", 0.5), ("wrap", ("scale", -0.5))))
+def test_a_nest_matches_float64_or_its_own_update_refuses_it(design):
     tx, true = build(design), omp.cast(stream(PARAMS, 2), f32)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        omp.scale_loss(1.0, tx.init(PARAMS))
-    if said:
-        assert design[0] != "wrap"  # whatever is inside the wrapper is in order
-        return
     gradients = [optax.tree.scale(SCALE, grads) for grads in true]
-    covered = wrapped_keys(design, set(PARAMS))
-    if covered == set(PARAMS):
+    if wrapped_keys(design, set(PARAMS)) == set(PARAMS):
         gradients.insert(1, filled(true[0], INF))
-    masters = omp.master_params(*run(tx, PARAMS, gradients)[::-1])
+    try:
+        params, state = run(tx, PARAMS, gradients)
+    except ValueError:
+        assert design[0] not in ("wrap", "flat")  # whatever is inside these is in order
+        with pytest.raises(ValueError, match=r"mixed_precision|optax.freeze|wrapper"):
+            omp.stats(tx.init(PARAMS))
+        return
+    masters = omp.master_params(state, params)
     expected = reference.wide(PARAMS)
     for grads in map(reference.wide, true):
         expected = {key: x + meant(design, key, grads[key]) for key, x in expected.items()}
@@ -138,7 +148,6 @@ STATEFUL = st.sampled_from(
         omp.adamw(0.1, moments=toys.FACTORED.name, pack_below=0),
         omp.lion(0.1),
         omp.muon(0.1),
-        omp.track_ema(0.5),
         omp.clip_spikes(warmup=1),
     ]
 )
@@ -149,6 +158,7 @@ EDITED = st.builds(editing, STATEFUL, FACTORS, FACTORS)
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 @settings(max_examples=6)
 @given(st.lists(EDITED, min_size=1, max_size=2))
+@example([editing(omp.track_ema(0.5), None, 0.5)])
 @example([editing(omp.adamw(0.1), 0.5, None), editing(omp.track_ema(0.5), 0.5, None)])
 @example([editing(omp.lion(0.1), 0.5, None)])
 def test_a_skip_undoes_every_edit_of_an_inner_state(platform, links):

@@ -18,6 +18,7 @@ from safetensors.numpy import save_file
 import optax_mp as omp
 from benchmarks import harness, step, workloads
 from examples import data, finetune, gpt2, hub, model, training
+from tests.helpers import assert_same_bits
 
 SIZE = model.Size(width=16, heads=2, layers=1)
 CLIP = omp.clip_by_global_norm(1.0)
@@ -43,8 +44,26 @@ def test_each_chain_trains_the_transformer_in_float16(name):
     trainer = training.Trainer(
         CHAINS[name], lambda p, b: loss(omp.cast(p, jnp.float16), b), corpus.validation(2)
     )
-    params = omp.cast(model.initial_params(SIZE), jnp.float32 if "32" in name else jnp.float16)
-    assert trainer.train(name, params, corpus.batch, 60).final_loss < 3.4  # from ln 256 = 5.5
+    dtype = jnp.float32 if "32" in name else jnp.float16
+    start = omp.cast_and_init(CHAINS[name], model.initial_params(SIZE), dtype)
+    assert trainer.train(name, start, corpus.batch, 60).final_loss < 3.4  # from ln 256 = 5.5
+
+
+def test_the_plain_chain_ends_with_the_wrappers_weights_through_overflows():
+    corpus, scaler = data.Corpus.of_bytes(), omp.dynamic_loss_scale(2**20, growth_interval=4)
+    chains = [
+        optax.chain(scaler, CLIP, omp.fp32_master(omp.adamw(1e-2))),
+        omp.mixed_precision(optax.chain(CLIP, omp.adamw(1e-2)), loss_scale=scaler),
+    ]
+    plain, wrapped = (
+        training.Trainer(tx, model.loss_function(SIZE), corpus.validation(1)).train(
+            "", omp.cast_and_init(tx, model.initial_params(SIZE), jnp.float16), corpus.batch, 40
+        )
+        for tx in chains
+    )
+    assert plain.log["skipped_total"][-1] >= 8
+    np.testing.assert_array_equal(plain.log["skipped"], wrapped.log["skipped"])
+    assert_same_bits(plain.params, wrapped.params)
 
 
 @pytest.fixture

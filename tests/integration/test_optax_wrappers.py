@@ -55,11 +55,11 @@ def test_a_frozen_group_inside_the_wrapper_draws_a_warning():
         omp.mixed_precision(optax.partition({"train": ADAM, "frozen": FREEZE}, LABELS)).init(PARAMS)
 
 
-def test_a_group_beside_the_scaler_draws_a_warning_unless_it_is_frozen():
+def test_a_group_beside_the_scaler_is_refused_unless_it_is_frozen():
     scaled = omp.mixed_precision(ADAM, loss_scale=omp.dynamic_loss_scale())
     state = optax.partition({"train": scaled, "frozen": FREEZE}, LABELS).init(PARAMS)
     assert omp.scale_loss(1.0, state) == 2**16
-    with pytest.warns(UserWarning, match="group 'frozen' gets gradients that are still scaled"):
+    with pytest.raises(ValueError, match="group 'frozen' gets gradients that are still scaled"):
         omp.scale_loss(1.0, optax.partition({"train": scaled, "frozen": ADAM}, LABELS).init(PARAMS))
 
 
@@ -70,14 +70,12 @@ def test_injection_outside_with_float32_hyperparameters():
     chex.assert_trees_all_close(masters(tx(0.1)), in_float32(optax.adamw(0.1)), rtol=1e-5)
 
 
-def test_multi_steps_inside_and_outside():
+def test_multi_steps_inside():
     expected = in_float32(optax.MultiSteps(optax.adamw(0.1), 2))
     inside = omp.mixed_precision(optax.MultiSteps(ADAM, 2))
     chex.assert_trees_all_close(
         masters(inside, [filled(GRADIENTS[0], INF), *GRADIENTS]), expected, rtol=1e-5
     )
-    outside = optax.MultiSteps(omp.fp32_master(ADAM), 2)
-    chex.assert_trees_all_close(masters(outside), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("outside", [False, True])

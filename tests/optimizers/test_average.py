@@ -63,7 +63,7 @@ def test_mistakes():
         omp.ema_params(optax.chain(omp.track_ema(0.9), omp.track_ema(0.99)).init(PARAMS), PARAMS)
     with pytest.raises(ValueError, match=r"decay must be in \[0, 1\]"):
         omp.track_ema(1.5)
-    with pytest.warns(UserWarning, match="follows track_ema"):
+    with pytest.raises(ValueError, match="follows track_ema"):
         omp.scale_loss(1.0, optax.chain(omp.track_ema(0.9), optax.sgd(0.1)).init(PARAMS))
 
 

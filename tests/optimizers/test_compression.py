@@ -92,23 +92,36 @@ def test_around_the_wrapper_it_is_refused():
         omp.compress_state(omp.mixed_precision(optax.adam(0.1))).init(PARAMS)
 
 
-def test_moments_that_are_subtracted_draw_a_warning_whose_remedy_works():
-    centered, weights = optax.rmsprop(1e-3, centered=True), jnp.linspace(1, 2, 64)
-    with pytest.warns(omp.MixedPrecisionWarning, match=r"subtracts '0/mu', '0/nu'.*keep="):
-        run(omp.compress_state(centered), weights, [weights])
-    kept = omp.compress_state(centered, keep=["0/mu", "0/nu"])
-    np.testing.assert_array_equal(
-        *(run(tx, weights, [weights] * 200)[0] for tx in (kept, centered))
+@pytest.mark.parametrize("inner", [optax.rmsprop(1e-3, centered=True), optax.scale_by_lbfgs()])
+def test_arrays_whose_differences_matter_stay_in_float32(inner):
+    weights = jnp.linspace(1, 2, 64)
+    tx = omp.compress_state(inner)
+    assert bf16 not in [x.dtype for x in jax.tree.leaves(tx.init(weights))]
+    np.testing.assert_array_equal(*(run(x, weights, [weights] * 200)[0] for x in (tx, inner)))
+
+
+def test_lbfgs_with_its_line_search_stays_in_float32():
+    state = omp.compress_state(optax.lbfgs()).init(jnp.ones(8)).inner_state
+    assert state[0].params.dtype == state[0].updates.dtype == jnp.float32
+
+
+def test_differences_behind_an_unknown_argument_are_refused():
+    centered = optax.rmsprop(1e-3, centered=True)
+    inner = optax.GradientTransformationExtraArgs(
+        centered.init, lambda grads, state, params, *, mine: centered.update(grads, state, params)
     )
+    tx, weights = omp.compress_state(inner), jnp.ones(4)
+    with pytest.raises(ValueError, match=r"'0/mu', '0/nu'.*keep="):
+        tx.update(weights, tx.init(weights), weights, mine=1)
 
 
-def test_a_preconditioner_of_a_square_weight_draws_a_warning():
+def test_a_preconditioner_of_a_square_weight_stays_in_float32():
     def init(params):
         return {"left": jax.tree.map(lambda x: jnp.eye(len(x)), params), "trace": filled(params, 0)}
 
     shampoo = optax.GradientTransformation(init, lambda grads, state, _: (grads, state))
-    with pytest.warns(omp.MixedPrecisionWarning, match=r"stores 'left/w' in bfloat16, but.*keep="):
-        omp.compress_state(shampoo).init({"w": jnp.ones((4, 4))})
+    state = omp.compress_state(shampoo).init({"w": jnp.ones((4, 4))}).inner_state
+    assert (state["left"]["w"].dtype, state["trace"]["w"].dtype) == (jnp.float32, bf16)
 
 
 def test_a_state_that_is_in_bfloat16_already_stays_as_it_is():

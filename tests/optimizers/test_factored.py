@@ -166,3 +166,43 @@ def test_carries_over_from_adam_and_back():
 def test_optimizers_without_a_second_moment_refuse_it(factory):
     with pytest.raises(ValueError, match=r"needs Adam's second moment.*'bfloat16' or 'int8'"):
         factory(0.1, moments="factored")
+
+
+def rms_steps(tx, gradients, state=None):
+    """Each element's RMS step."""
+    state = tx.init(gradients[0]) if state is None else state
+    _, steps = jax.lax.scan(lambda state, grad: tx.update(grad, state)[::-1], state, gradients)
+    return np.sqrt(np.mean(np.square(steps), 0))
+
+
+@pytest.mark.parametrize("shape", [(24, 512, 8), (16, 64, 64), (80, 512), (2, 16, 512, 8)])
+def test_the_layers_of_a_stack_share_no_factor(shape):
+    rng = np.random.default_rng(0)
+    each_column = 10 ** rng.uniform(-1, 1, (*shape[: max(len(shape) - 2, 1)], shape[-1]))
+    sizes = each_column if len(shape) == 2 else each_column[..., None, :]
+    gradients = jnp.float32(sizes * rng.normal(size=(100, *shape)))
+    ours = rms_steps(omp.scale_by_adam(moments="factored"), gradients)
+    adam = rms_steps(optax.scale_by_adam(), gradients)
+    if len(shape) > 2:
+        ours, adam = ours.mean(-2), adam.mean(-2)
+    np.testing.assert_allclose(ours, adam, rtol=0.2)
+
+
+@pytest.mark.parametrize("old", [omp.scale_by_adam(moments="factored"), optax.scale_by_adam()])
+def test_columns_that_grow_after_a_carry_over_step_as_without_one(old):
+    tx = omp.scale_by_adam(moments="factored")
+    gradients = jax.random.normal(jax.random.key(0), (40, 256, 128))
+    before, after = gradients[:30], gradients[30:].at[..., :8].multiply(30)
+
+    def state_of(tx):
+        return jax.lax.scan(lambda s, g: (tx.update(g, s)[1], None), tx.init(before[0]), before)[0]
+
+    carried = omp.carry_over(state_of(old), before[0], tx.init(before[0]), before[0])
+    actual, expected = (rms_steps(tx, after, x)[:, :8].mean() for x in (carried, state_of(tx)))
+    assert actual == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("size", [1e16, 1e19, 1e30])
+def test_huge_gradients_take_a_step_of_one(size, each_platform):
+    steps = rms_steps(omp.scale_by_adam(moments="factored"), jnp.full((3, 256, 512), size))
+    np.testing.assert_allclose(steps, 1, rtol=0.1)

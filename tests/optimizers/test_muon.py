@@ -18,7 +18,7 @@ def test_the_magnitude_does_not_matter():
     expected, _ = once(tx, x)
     for size in (1e-30, 1e-12, 1e12, 1e30):
         assert distance(run(tx, 0 * x, [x * size])[0], expected) < 1e-5
-    assert distance(once(tx, (x * 300).astype(f16))[0], expected) < 2e-3
+    assert distance(once(tx, (x * 300).astype(f16), x)[0], expected) < 2e-3
     np.testing.assert_array_equal(run(tx, 0 * x, [0 * x])[0], 0)
 
 
@@ -205,12 +205,12 @@ def test_cautious_and_masked_decay(mask):
     chex.assert_trees_all_close(actual, plain | {"a": plain["a"] - decay}, atol=1e-6)
 
 
-def test_with_eps_a_matrix_whose_gradient_stops_comes_to_rest():
+def test_with_eps_a_matrix_whose_gradient_fades_comes_to_rest():
     x = random_tree({"x": (4, 6)})["x"]
 
     def sizes(tx):
         step = lambda state, grads: tx.update(grads, state, x)[::-1]  # noqa: E731
-        gradients = jnp.zeros((600, 4, 6)).at[0].set(x)
+        gradients = jnp.full((600, 4, 6), 1e-20).at[0].set(x)
         return np.abs(jax.lax.scan(step, tx.init(x), gradients)[1]).max((1, 2))
 
     with_eps, without = sizes(omp.muon(1.0, eps=1e-8)), sizes(omp.muon(1.0))
@@ -222,3 +222,14 @@ def test_the_recipe_for_optaxs_adamw_gives_its_step():
     params, rest = {"bias": arr([1, 2])}, omp.adamw(0.02, weight_decay=0.0, nesterov=True)
     steps = (once(tx, params)[0] for tx in (omp.muon(0.02, adamw=rest), optax.contrib.muon(0.02)))
     chex.assert_trees_all_close(*steps, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"normuon": True, "split": {"experts": 2}}])
+def test_a_matrix_without_a_gradient_takes_no_step_but_its_decay(options):
+    tx = omp.muon(0.5, weight_decay=0.25, stacked={"experts": 1}, **options)
+    start = random_tree({"experts": (2, 4, 6)})
+    params, state = run(tx, start, stream(start, 10))
+    grads = {"experts": start["experts"].at[0].set(0)}
+    rest = tx.update(grads, state, params)[0]["experts"] + params["experts"] / 8
+    assert not rest[0].any()
+    assert rest[1].all()

@@ -1,7 +1,6 @@
 """Muon's routes on the parameter trees of real architectures, under their usual names."""
 
 import re
-import warnings
 
 import jax
 import pytest
@@ -196,13 +195,12 @@ def test_a_single_row_or_column_is_doubtful(shape):
     assert "doubtful: a single row or column" in str(omp.muon_routes(params))
 
 
-def test_init_warns_once_with_the_paths_and_the_remedies_and_the_table_marks_them():
+def test_init_refuses_with_the_paths_and_the_remedies_and_the_table_marks_them():
     params = parameters("mamba", "linen", True)
     route = {"_proj/kernel": "muon", "A_log": "adamw"}
-    with warnings.catch_warnings(record=True, action="always") as said:
-        tx = omp.muon(route=route)
-        jax.eval_shape(tx.update, params, jax.eval_shape(tx.init, params), params)
-    (message,) = (str(warning.message) for warning in said)
+    with pytest.raises(ValueError, match="no hidden matrices") as refusal:
+        jax.eval_shape(omp.muon(route=route).init, params)
+    message = str(refusal.value)
     assert "stacked={'^layers/norm/weight$': 1}" in message
     assert "depthwise kernel: route={'^layers/mixer/conv1d/kernel$': 'adamw'}" in message
     assert "doubtful: a depthwise kernel" in str(omp.muon_routes(params, route))

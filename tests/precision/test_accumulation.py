@@ -80,7 +80,7 @@ def test_a_bad_weight_is_refused_or_under_jit_skipped(bad):
 def test_weights_are_never_missing_or_ignored_in_silence():
     with pytest.raises(TypeError, match="each call needs its weight"):
         calls(WEIGHTED, [(1, {})])
-    with pytest.warns(UserWarning, match="weighted=True"):
+    with pytest.raises(TypeError, match="weighted=True"):
         calls(omp.mixed_precision(SGD, accumulate=2), weighing((1, 2)))
 
 

@@ -62,3 +62,18 @@ def test_another_dtype_is_refused_until_the_run_is_carried_over():
     assert distance(actual, np.mean(gradients, 0)) < 0.01
     with pytest.raises(ValueError, match="need float32's range"):
         omp.mixed_precision(optax.identity(), accumulate=2, accumulator_dtype=f16)
+
+
+@pytest.mark.parametrize("counts_steps", [False, True])
+def test_micro_batches_of_zeros_draw_other_noise_in_each_step(counts_steps):
+    """The steps differ by their gradients or, where those are all alike, by the count."""
+    inner = optax.scale_by_schedule(lambda _: 1.0) if counts_steps else optax.identity()
+    tx = omp.mixed_precision(inner, accumulate=64, accumulator_dtype=bf16)
+    first = jax.random.uniform(jax.random.key(0), (1 if counts_steps else 400, 64), minval=-1)
+    first, params = jnp.broadcast_to(first, (400, 64)), jnp.zeros(64)
+    gradients = jnp.zeros((400, 64, 64)).at[:, 0].set(first).reshape(-1, 64)
+    _, updates = jax.lax.scan(
+        lambda s, g: tx.update(g, s, params)[::-1], tx.init(params), gradients
+    )
+    errors = np.float64(updates[63::64]) * 64 / first - 1
+    assert np.sqrt(np.mean(errors.mean(0) ** 2)) < 0.002

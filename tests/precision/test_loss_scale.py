@@ -86,7 +86,7 @@ def test_an_injected_static_scale_holds_from_the_next_loss():
         (optax.adam(0.1), 1),
         (optax.identity(), 1),
         (omp.mixed_precision(optax.sgd(0.1)), 1),
-        (optax.chain(optax.identity(), omp.dynamic_loss_scale()), 2**16),
+        (optax.chain(omp.dynamic_loss_scale(), optax.identity()), 2**16),
         (optax.partition({"all": omp.static_loss_scale(4)}, lambda _: "all"), 4),
         (
             omp.mixed_precision(

@@ -42,7 +42,9 @@ def test_only_a_cpu_skips_by_a_branch(master):
 
 
 @pytest.mark.parametrize("dtype", [f16, bf16])
-@pytest.mark.parametrize("tx", [omp.mixed_precision(INNER), omp.dynamic_loss_scale(), INNER])
+@pytest.mark.parametrize(
+    "tx", [omp.mixed_precision(INNER), omp.dynamic_loss_scale(), omp.clip_by_value(1)]
+)
 def test_no_16_bit_argument_is_widened_but_through_a_barrier(tx, dtype):
     """Else a GPU could read, in one place and not in another, the value before the user's cast."""
     params = omp.cast(TREE, dtype)

@@ -36,10 +36,9 @@ def test_check_raises_at_the_limit_and_names_the_leaves():
         jax.jit(omp.check)(state, params)
 
 
-@pytest.mark.filterwarnings("ignore:The loss scaler lies under optax.masked")
 def test_overflows_under_a_mask_and_from_elsewhere():
     params = {"a": arr(1), "b": arr(1)}
-    tx = optax.masked(omp.dynamic_loss_scale(), {"a": False, "b": True})
+    tx = optax.partition({0: optax.set_to_zero(), 1: omp.dynamic_loss_scale()}, {"a": 0, "b": 1})
     _, state = tx.update(filled(params, INF), tx.init(params))
     assert omp.last_overflow(state, params) == ["b"]
     _, state = tx.update(params, state, found_overflow=True)

@@ -6,7 +6,6 @@ import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
@@ -88,10 +87,9 @@ def test_a_float_never_becomes_a_code():
 def test_adamaxs_moments_are_not_taken_for_adams(size):
     gradients, tx = stream(PARAMS, 30, size), omp.adamw(1e-3, weight_decay=0, eps=0)
     params, state = run(optax.adamax(1e-3, eps=1e-12), PARAMS, gradients)
-    with pytest.warns(UserWarning, match="Adamax"):
-        state = moved(state, params, tx)
-    np.testing.assert_allclose(tx.update(filled(params, size), state, params)[0]["b"], -1e-3, 1e-4)
-    for b2 in (0.95, 0.999):  # and Adam's own draw no warning
+    with pytest.raises(ValueError, match="Adamax"):
+        moved(state, params, tx)
+    for b2 in (0.95, 0.999):  # and Adam's own are taken
         moved(run(optax.adam(1e-3, b2=b2), PARAMS, gradients)[1], params, tx)
 
 
@@ -198,7 +196,7 @@ def test_remainders_restored_as_masters_are_noticed():
     params, tx = omp.cast(PARAMS, bf16), omp.mixed_precision(optax.sgd(0.1), master="remainder")
     params, state = run(tx, params, stream(params, 1))
     as_orbax_would = optax.tree.cast_like(state, omp.mixed_precision(optax.sgd(0.1)).init(params))
-    with pytest.warns(UserWarning, match="restored as 'full'"):
+    with pytest.raises(ValueError, match="restored as 'full'"):
         omp.check(as_orbax_would, params)
 
 

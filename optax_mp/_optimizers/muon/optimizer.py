@@ -20,7 +20,7 @@ from optax_mp._optimizers.muon.routes import (
     SplitSpec,
     StackedSpec,
     pieces_of,
-    warn_of_doubts,
+    refuse_doubts,
 )
 from optax_mp._optimizers.muon.transformations import MuonRule
 
@@ -90,8 +90,8 @@ def muon(
         cautious: Decays only the elements that the step moves towards zero anyway.
         weight_decay_mask: A tree of booleans like the parameters, or a function that returns one.
             Only the matrices marked True decay.
-        eps: Added to the Frobenius norm of the momentum, so that a matrix whose gradient stops
-            comes to rest. None is 0.
+        eps: Added to the Frobenius norm of the momentum, so that a matrix with a tiny
+            gradient takes a short step. None is 0. One with no gradient at all takes none.
         moments: How the momentum is stored: "float32", "bfloat16" or "int8", or the dtype of that
             name. "int8_columns" quantizes down the columns, which suits a TPU.
         steps: The number of Newton-Schulz steps. None is 5, or the length of a table of
@@ -135,7 +135,7 @@ def muon(
 
     def init(params: PyTree) -> PyTree:
         routes = router.routes(params)
-        warn_of_doubts(routes)
+        refuse_doubts(routes)
         return routed(params, routes).init(params)
 
     def update(grads: PyTree, state: PyTree, params: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:

@@ -11,11 +11,10 @@ from optax_mp._core import checks
 from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
-from optax_mp._core.warn import warn
 from optax_mp._numerics.matrix_axes import MatrixAxes
 from optax_mp._optimizers.muon import defaults
+from optax_mp._optimizers.muon.doubts import Doubt, Leaf, Neighbours, doubt
 from optax_mp._optimizers.muon.pieces import Pieces
-from optax_mp._optimizers.muon.routing_warnings import Doubt, Leaf, Neighbours, doubt
 
 RouteSpec = Mapping[str, str | MuonDimensionNumbers] | None
 StackedSpec = Mapping[str, int] | None
@@ -84,7 +83,7 @@ def _settling(path: str, argument: str) -> str:
     return f"{argument}={{{_only(path)}: {value!r}}}"
 
 
-def warn_of_doubts(routes: Routes) -> None:
+def refuse_doubts(routes: Routes) -> None:
     lines = [
         f"\n  {path} {routes[path].shape} looks like {x.sign}: {_settling(path, x.argument)}"
         for path, x in routes.doubts.items()
@@ -92,9 +91,9 @@ def warn_of_doubts(routes: Routes) -> None:
     if len(lines) > _DOUBTS_SHOWN:
         lines[_DOUBTS_SHOWN:] = [f"\n  and {len(lines) - _DOUBTS_SHOWN} more: see muon_routes."]
     if lines:
-        warn(
-            "Muon gets leaves that may be no hidden matrices. Settle each with the argument shown, "
-            "or confirm it with 'muon' in route=." + "".join(lines)
+        raise ValueError(
+            "Muon would get leaves that may be no hidden matrices. Settle each with the argument "
+            "shown, or confirm it with 'muon' in route=." + "".join(lines)
         )
 
 
@@ -259,7 +258,7 @@ def muon_routes(
     AdamW gets vectors and scalars, leaves named `bias` or `scale`, and embeddings and heads under
     their usual names. Muon gets every other matrix, Flax's attention kernels, and the kernels of
     modules named `conv...`. Any other leaf of rank 3 or more is refused. The table marks the leaves
-    that may be no hidden matrix, of which `muon` warns.
+    that may be no hidden matrix, which `muon` refuses.
 
     Args:
         params: Arrays, or the result of `jax.eval_shape`.

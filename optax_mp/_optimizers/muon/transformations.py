@@ -87,6 +87,19 @@ def _equalize_units(
     return multiply(x, safe_sqrt(weight * before / jnp.where(after > 0, after, 1))), moment
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _scaled(x: jax.Array, grad: jax.Array, matrix_axes: MatrixAxes, scale: str) -> jax.Array:
+    """Each matrix times its shape factor, or zero if it got no gradient, as an idle expert does.
+
+    Orthogonalizing ignores the momentum's size, so that one would take full steps as it fades.
+    """
+    has_gradient = (grad != 0).any(matrix_axes.inputs + matrix_axes.outputs, keepdims=True)
+    factor = SHAPE_FACTORS[scale](*matrix_axes.sizes(x.shape)[1:])
+    return jnp.where(
+        placed_like(jnp.broadcast_to(has_gradient, x.shape), x), multiply(x, factor), 0
+    )
+
+
 class MuonRule(NamedTuple):
     """The checked arguments of `scale_by_muon`."""
 
@@ -127,6 +140,7 @@ class MuonRule(NamedTuple):
             grads: PyTree, state: MuonState, params: PyTree = None, **extra: Any
         ) -> tuple[PyTree, MuonState]:
             checks.state_type("scale_by_muon", state, MuonState)
+            checks.has_masters("scale_by_muon", params)
             if (state.unit_moments is not None) != self.normuon:
                 raise ValueError(
                     f"The state was made with other moments or normuon. {checks.OTHER_TREE}"
@@ -137,7 +151,7 @@ class MuonRule(NamedTuple):
                 "Muon", self.moments, rule, self.momentum, leaves, state.muon_count
             )
             steps, units = self._steps(
-                directions, pieces_of(leaves), field_entries(state.unit_moments)
+                directions, leaves, pieces_of(leaves), field_entries(state.unit_moments)
             )
             count = optax.safe_increment(state.muon_count)
             state = MuonState(count, *momenta, as_field(units) if self.normuon else None)
@@ -146,7 +160,7 @@ class MuonRule(NamedTuple):
         return optax.GradientTransformationExtraArgs(init, update)
 
     def _steps(
-        self, directions: Leaves, matrices: dict[str, Pieces], units: Leaves
+        self, directions: Leaves, grads: Leaves, matrices: dict[str, Pieces], units: Leaves
     ) -> tuple[Leaves, Leaves]:
         """Each matrix orthogonalized and scaled, and NorMuon's new moments."""
         steps = {}
@@ -158,10 +172,11 @@ class MuonRule(NamedTuple):
                     *(_equalize_units(*pair, pieces.matrix_axes) for pair in pairs)
                 )
                 units[path] = pieces.join(moments, units[path])
-            factors = [
-                SHAPE_FACTORS[self.scale](*pieces.matrix_axes.sizes(x.shape)[1:]) for x in parts
+            scaled = [
+                _scaled(x, grad, pieces.matrix_axes, self.scale)
+                for x, grad in zip(parts, pieces.cut(grads[path]))
             ]
-            steps[path] = pieces.join(list(map(multiply, parts, factors)), directions[path])
+            steps[path] = pieces.join(scaled, directions[path])
         return steps, units
 
 
@@ -234,7 +249,7 @@ def scale_by_muon(
     """Muon's direction (Jordan et al., 2024), for matrices `(..., in, out)`.
 
     With `buf = momentum * buf + g`, it is `orthogonalize(g + momentum * buf)` times the shape
-    factor. Vectors and scalars get the momentum alone.
+    factor, or zero for a matrix whose gradient is zero. Vectors and scalars get the momentum alone.
 
     Args:
         momentum: The decay rate of the momentum.

@@ -1,0 +1,122 @@
+"""Which arrays of an optimizer's state are moments, and so bear 16 bits."""
+
+import contextlib
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_mp._core import dataflow
+from optax_mp._core.state_arrays import classify_arrays
+from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.updates import trainable
+from optax_mp._core.warn import quietly
+
+
+def _abstract(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def _copies_of_weights(init: Callable[[PyTree], PyTree], params: PyTree) -> set[str]:
+    """Their first value depends on the weights, whose steps bfloat16 would lose."""
+    flow = dataflow.trace(init, _abstract(params))
+    return {path for path, sources in flow.results.items() if sources}
+
+
+def _stretched(x: jax.Array) -> jax.ShapeDtypeStruct:
+    """Each axis by another factor, so that no two are alike by chance."""
+    return jax.ShapeDtypeStruct([size * (axis + 2) for axis, size in enumerate(x.shape)], x.dtype)
+
+
+def _shaped_by_chance(
+    init: Callable[[PyTree], PyTree], params: PyTree, state: PyTree, paths: Collection[str]
+) -> set[str]:
+    """A moment's shape follows its parameter's. That of Shampoo's `g @ g.T` only seems to."""
+    others = jax.tree.map(_stretched, params)
+    try:
+        other_state = by_path(jax.eval_shape(init, others))
+    except Exception:  # an optimizer that is tied to these very shapes can't be asked
+        return set()
+    shapes = {path: x.shape for path, x in trainable(others).items()}
+    any_shape = set(shapes.values())
+    held, arrays = classify_arrays(state, trainable(params)), by_path(state)
+
+    def is_by_chance(path: str) -> bool:
+        known, shape = held[id(arrays[path])], other_state[path].shape
+        follows = shape == shapes[known.owner] if known.owner else shape in any_shape
+        return not (follows or known.declared or arrays[path].size == 1)
+
+    return {path for path in paths if path in other_state and is_by_chance(path)}
+
+
+def _delicate(
+    inner: optax.GradientTransformationExtraArgs,
+    params: PyTree,
+    state: PyTree,
+    paths: set[str],
+    extra: dict[str, Any],
+) -> set[str]:
+    """Those of `paths` whose differences matter, going by one traced step.
+
+    A centered variance, `nu - mu**2`, can turn negative when both are rounded. An array that
+    forgets its old value is a copy, such as L-BFGS subtracts from the next weights or gradient.
+    """
+    flow = dataflow.trace(lambda state: inner.update(params, state, params, **extra)[1], state)
+    found = {path for path in paths if path not in flow.results.get(path, {path})}
+    for left, right in flow.differences:
+        left, right = left & paths, right & paths
+        if left and right and left.isdisjoint(right):
+            found |= left | right
+    return found
+
+
+def _usual_extra_arguments(params: PyTree) -> list[dict[str, Any]]:
+    """Stand-ins for what the `update` of one of optax's optimizers may need."""
+
+    def value_fn(params: PyTree) -> jax.Array:
+        return optax.tree.norm(params, squared=True)
+
+    value = {"value": jnp.ones(())}
+    line_search = value | {"grad": params, "value_fn": value_fn}
+    return [{}, value, line_search, {"obj_fn": value_fn}, {"grad_fn": lambda params, _: params}]
+
+
+def moments(
+    inner: optax.GradientTransformationExtraArgs, params: PyTree, state: PyTree
+) -> set[str]:
+    """The paths of the moments in `state`, which `inner` has made for `params`."""
+    shapes = {x.shape for x in trainable(params).values()} - {()}
+    paths = {
+        path
+        for path, x in by_path(state).items()
+        if getattr(x, "dtype", None) == jnp.float32 and x.shape in shapes
+    }
+    with quietly():  # the real calls give the warnings
+        paths -= _copies_of_weights(inner.init, params)
+        paths -= _shaped_by_chance(inner.init, params, state, paths)
+        for extra in _usual_extra_arguments(params):
+            # It lacks an argument. If all fail, `refuse_delicate` asks again with the real ones.
+            with contextlib.suppress(TypeError, ValueError, KeyError):
+                return paths - _delicate(inner, params, state, paths, extra)
+    return paths
+
+
+def refuse_delicate(
+    inner: optax.GradientTransformationExtraArgs,
+    params: PyTree,
+    state: PyTree,
+    compressed: set[str],
+    extra: dict[str, Any],
+) -> None:
+    """For an optimizer whose step `moments` could not trace, for want of its extra arguments."""
+    if not extra:
+        return
+    with quietly():
+        found = sorted(_delicate(inner, params, state, compressed, extra))
+    if found:
+        raise ValueError(
+            f"The optimizer inside compress_state takes differences of {found[:3]}, which in "
+            "bfloat16 can cancel to noise. Name them in keep= to leave them in float32."
+        )

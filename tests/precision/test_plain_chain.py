@@ -1,0 +1,79 @@
+"""`chain(dynamic_loss_scale(), ..., wrapper)` skips an overflow as `loss_scale=` does."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optax_mp as omp
+from tests.helpers import INF, apply, assert_same_bits, f16, filled, random_tree, run, stream
+
+PARAMS = random_tree({"bias": (6,), "kernel": (4, 6)}, f16)
+BETWEEN = {
+    "our clipper": omp.clip_by_global_norm(1.0),
+    "clip_spikes": omp.clip_spikes(warmup=1),
+    "optax's clipper": optax.clip_by_global_norm(1.0),
+    "decay and a sign": optax.chain(optax.add_decayed_weights(0.5), optax.scale(-1)),
+}
+
+
+@pytest.mark.parametrize("on_overflow", ["zeros", "nan"])
+@pytest.mark.parametrize("wrapper", [omp.fp32_master, omp.mixed_precision])
+@pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+def test_nothing_moves_but_the_scale(between, wrapper, on_overflow, each_platform):
+    scaler = omp.dynamic_loss_scale(4, on_overflow=on_overflow)
+    tx = optax.chain(scaler, between, wrapper(omp.adamw(0.01)))
+    params, state = run(tx, PARAMS, stream(PARAMS, 2))
+    after, skipped = run(tx, params, [filled(PARAMS, INF)], state)
+    masters = [getattr(x[2], "master_state", x[2]) for x in (skipped, state)]
+    assert_same_bits((after, skipped[1], masters[0]), (params, state[1], masters[1]))
+    stats = omp.stats(skipped)
+    assert (stats["skipped"], stats["loss_scale"], stats.get("grad_norm", INF)) == (True, 2, INF)
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_a_gradient_that_is_truly_zero_steps(zero):
+    tx = optax.chain(omp.dynamic_loss_scale(1), omp.fp32_master(optax.sgd(1.0, momentum=0.5)))
+    params, _ = run(tx, jnp.zeros(2, f16), [jnp.ones(2, f16), jnp.full(2, zero, f16)])
+    assert params.tolist() == [-1.5, -1.5]
+
+
+def test_it_skips_outside_jit_and_tells_no_other_optimizer():
+    master = omp.fp32_master(optax.sgd(1.0, momentum=0.5))
+    tx, params = optax.chain(omp.dynamic_loss_scale(1), master), jnp.zeros(2, f16)
+    params, state = apply(tx, params, tx.init(params), jnp.ones(2, f16))
+    after, skipped = apply(tx, params, state, filled(params, INF))
+    assert after.tolist() == [-1, -1]
+    other = optax.chain(master)
+    assert apply(other, params, other.init(params), params)[0].tolist() == [0, 0]
+    assert omp.stats(skipped)["skipped"]
+
+
+def test_an_overflow_is_left_out_of_an_accumulated_mean():
+    tx = optax.chain(omp.dynamic_loss_scale(1), omp.mixed_precision(optax.sgd(1.0), accumulate=2))
+    assert run(tx, jnp.zeros((), f16), [f16(INF), f16(3)])[0] == -3
+
+
+def test_it_skips_in_a_group_in_a_named_chain_and_behind_a_condition():
+    master = optax.apply_if_finite(omp.fp32_master(optax.sgd(1.0, momentum=0.5)), 5)
+    flat = optax.named_chain(("scale", omp.dynamic_loss_scale(1)), ("master", master))
+    tx = optax.partition({"on": flat, "off": optax.set_to_zero()}, {"bias": "off", "kernel": "on"})
+    start = filled(PARAMS, 0)
+    with jax.checking_leaks():
+        params, _ = run(tx, start, [filled(start, 1), filled(start, INF)])
+    assert (params["kernel"] == -1).all()
+
+
+def test_a_transformation_that_would_remember_the_overflow_is_refused():
+    tx = optax.chain(omp.dynamic_loss_scale(), optax.trace(0.9), omp.fp32_master(optax.sgd(1.0)))
+    with pytest.raises(ValueError, match=r"TraceState between.*inside the wrapper"):
+        run(tx, PARAMS, [PARAMS])
+
+
+@pytest.mark.parametrize("jitted", [0, 1])
+def test_a_link_under_a_jit_of_its_own_is_refused(jitted):
+    links = [omp.dynamic_loss_scale(), omp.fp32_master(optax.sgd(1.0))]
+    links[jitted] = optax.GradientTransformation(links[jitted].init, jax.jit(links[jitted].update))
+    tx = optax.chain(*links)
+    with pytest.raises(ValueError, match="jit or a condition of its own"):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS)
