@@ -19,7 +19,7 @@ ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration
 
 test: $(VENV)/.has-test
 	$(ON_EIGHT)
-	$(PYTEST) -m usual_codegen tests/precision
+	$(PYTEST) -m usual_codegen tests/precision tests/autocast
 	$(QUICKLY) --ignore-glob "*/test_devices*.py"
 
 # The part that another version of jax could break: tracing, sharding, lowering, rounding and

@@ -1,28 +1,26 @@
-"""The arithmetic of a function's matrix products, counted in its trace."""
+"""The arithmetic of a function's matmuls and convolutions, counted in its trace."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax.extend.core import jaxprs_in_params
-
+import optax_mp as omp
 from optax_mp._core.platforms import simulated_platform
 
+# An H100's peak, in operations a second, by the operands' dtype. Full float32 has no tensor cores.
+_RATES = {"float8": 1979e12, "bfloat16": 989e12, "float16": 989e12, "float32": 67e12}
 
-def _operations(jaxpr: Any) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            length = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * length * equation.outvars[0].aval.size
-        trips = equation.params["length"] if equation.primitive.name == "scan" else 1
-        total += trips * sum(map(_operations, jaxprs_in_params(equation.params)))
-    return total
+
+def _products(platform: str, function: Callable, *arguments: Any) -> list[Any]:
+    with simulated_platform(platform):
+        return omp.precision_report(function, *arguments).products
 
 
 def operations(platform: str, function: Callable, *arguments: Any) -> int:
     """In the form for "gpu" or "tpu". Loops must have a fixed length."""
-    with simulated_platform(platform):
-        return _operations(jax.make_jaxpr(function)(*arguments).jaxpr)
+    return sum(x.operations for x in _products(platform, function, *arguments))
+
+
+def seconds_on_an_h100(function: Callable, *arguments: Any) -> float:
+    """Each matmul at the peak rate for its own operands."""
+    products = _products("gpu", function, *arguments)
+    return sum(x.operations / _RATES[x.dtypes[0].partition("_")[0]] for x in products)

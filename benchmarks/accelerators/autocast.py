@@ -71,7 +71,7 @@ def cudnn_attention(report: Report) -> None:
     def loss(x: jax.Array, w: jax.Array) -> jax.Array:
         heads = (x @ w).reshape(4, 1024, 8, 128).astype(jnp.bfloat16)
         mixed = jax.nn.dot_product_attention(*[heads] * 3, is_causal=True, implementation="cudnn")
-        return jnp.sin(mixed.astype(x.dtype).reshape(x.shape) @ w).sum()
+        return jnp.tanh(mixed.astype(x.dtype).reshape(x.shape) @ w).sum()
 
     operands = abstract({"x": (4, 1024, 1024), "w": (1024, 1024)}, jnp.bfloat16).values()
     calls = compilers.cudnn_calls(jax.grad(omp.autocast(loss), (0, 1)), *operands)

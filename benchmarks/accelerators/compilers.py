@@ -12,6 +12,8 @@ import numpy as np
 from jax.experimental import topologies
 
 from benchmarks.accelerators.hlo import Program
+from benchmarks.accelerators.instructions import BYTES_A_SECOND
+from benchmarks.arithmetic import seconds_on_an_h100
 
 PLATFORMS = ("H100", "TPU")
 
@@ -95,6 +97,12 @@ def compile_step(
     seconds = _processor_seconds() - start
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     return Compiled(Program(compiled.as_text()), temporaries, peak(compiled), seconds)
+
+
+def estimated_seconds(compiled: Compiled, step: Callable, *arguments: Any) -> float:
+    """On an H100: the time to move the bytes, and that of the matmuls at their peak rate."""
+    moving = compiled.program.cost().traffic / BYTES_A_SECOND
+    return moving + seconds_on_an_h100(step, *arguments)
 
 
 def peak(compiled: jax.stages.Compiled) -> int:

@@ -30,6 +30,11 @@ def _layer_by_layer(x: jax.Array, y: jax.Array) -> tuple[jax.Array]:
     return (jax.lax.fori_loop(0, 16, write, x.reshape(layers.shape)).reshape(x.shape),)
 
 
+def _scanned_matmuls(x: jax.Array, w: jax.Array) -> tuple[jax.Array]:
+    """The barrier makes each layer copy its weight out of the stack, beside the first matmul."""
+    return (jax.lax.scan(lambda x, w: (jax.lax.optimization_barrier(w) @ (x @ x), None), x, w)[0],)
+
+
 # Bytes an element, for a float32 `x` and a bfloat16 `y`.
 _ON_PAPER = {
     _add: 4 + 2 + 4,
@@ -46,3 +51,16 @@ def check(report: Report) -> None:
         moved = compiled.program.cost().traffic / x.size
         claim = f"the counter gives {moved:.2f} for {function.__name__}, not {expected}"
         report.holds(claim, abs(moved - expected) < 0.05)
+    if report.on_gpu:
+        _check_a_scan(report)
+
+
+def _check_a_scan(report: Report) -> None:
+    """For each weight: 2 + 2 bytes for the copy, 2 + 2 for `x @ x`, and 2 + 2 + 2 for the other."""
+    x, mesh = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16), compilers.mesh("H100")
+    for layers in (4, 16):
+        w = jax.ShapeDtypeStruct((layers, *x.shape), x.dtype)
+        program = compilers.compile_step(_scanned_matmuls, mesh, x, w, carry=1).program
+        moved = program.cost().traffic / w.size
+        report.holds(f"the counter gives {moved:.2f} for {layers} layers", abs(moved - 14) < 0.05)
+        report.holds("the scan has no asynchronous slice", "fusion-start" in program.opcodes)

@@ -8,16 +8,14 @@ import jax
 
 from benchmarks.accelerators import compilers, instructions
 from benchmarks.accelerators.report import Report
-from benchmarks.arithmetic import operations
 from benchmarks.device import programs
 from benchmarks.harness import table_row
 
 ESTIMATES = Path(programs.__file__).with_name("estimates.json")
 USABLE = 0.75 * 80  # GB: what JAX takes unless it is told otherwise
-OPERATIONS_A_SECOND = 989e12  # the tensor cores' peak in 16 bits; float8 doubles it
 
 
-def _peak_and_estimate(part: str, name: str, program: programs.Program) -> tuple[float, float]:
+def _peak_and_estimate(part: str, program: programs.Program) -> tuple[float, float]:
     """In GB and milliseconds. With matmuls, their time at the peak rate is added to the bytes'."""
     arguments = program.params, jax.eval_shape(program.init, program.params), program.inputs
     with tempfile.TemporaryDirectory() as folder:
@@ -27,9 +25,7 @@ def _peak_and_estimate(part: str, name: str, program: programs.Program) -> tuple
         if part == "steps":
             seconds = instructions.estimate(compiled.program, Path(folder)).seconds
         else:
-            rate = OPERATIONS_A_SECOND * (2 if "float8" in name else 1)
-            seconds = operations("gpu", program.step, *arguments) / rate
-            seconds += compiled.program.cost().traffic / instructions.BYTES_A_SECOND
+            seconds = compilers.estimated_seconds(compiled, program.step, *arguments)
     return compiled.peak / 1e9, round(1e3 * seconds, 2)
 
 
@@ -49,7 +45,7 @@ def rows(report: Report) -> None:
                 report.holds(f"{key} calls {calls}", len(calls) == 2)
                 table_row(key, "only lowered", "")
                 continue
-            peak, estimates[key] = _peak_and_estimate(part, name, program)
+            peak, estimates[key] = _peak_and_estimate(part, program)
             table_row(key, report.figure(f"the peak of {key}", peak, USABLE), estimates[key])
             if report.bounded_only:
                 claim = f'the estimate of {key} is stale: make accelerators ARGS="--parts device"'

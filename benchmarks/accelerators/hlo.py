@@ -125,8 +125,10 @@ class Program:
             return Cost(written[1].size, 1)
         if opcode == "copy-start":  # its result is (copy, operand, context)
             written = written[:1]
+        if opcode == "fusion-start":  # its result is (operands, results, context)
+            written = written[sum(len(_arrays(body[x].shape)) for x in instruction.operands) : -1]
         untouched = 0
-        if opcode == "fusion":
+        if opcode in ("fusion", "fusion-start"):
             untouched = _untouched(self.computations[instruction.called("calls")[0]])
         return Cost(_in_memory(read) + _in_memory(written) - untouched, 1)
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._autocast import modules, wrappers
-from optax_mp._autocast.graph import Call, Origin, Site, Value
+from optax_mp._autocast.graph import Call, Site, Value
+from optax_mp._autocast.origins import Origin, of_argument
 from optax_mp._autocast.rules import SIXTEEN_BITS
-from optax_mp._core import nnx
+from optax_mp._core import jaxprs, nnx
 from optax_mp._core.jaxprs import Program
 from optax_mp._core.trees import PyTree, by_path
 
@@ -50,16 +51,25 @@ def _array_count(tree: PyTree) -> int:
     return sum(map(is_array, jax.tree.leaves(tree)))
 
 
+def _array_paths(tree: PyTree) -> list[str]:
+    return [path for path, x in by_path(tree).items() if is_array(x)]
+
+
 class Traced(NamedTuple):
     program: Program
     inputs: list[Any]
     finish: Callable[[Sequence], PyTree]  # from the program's results to the function's
     origins: Sequence[Origin] = ()
     first_argument: Sequence[int] = ()  # the positions of its arrays among the inputs
-    results: int | None = None  # how many are the function's own, if changes to objects follow
+    result_paths: Sequence[str] = ()  # the function's own results; changes to objects may follow
 
     def graph(self) -> Call:
-        return Call(self.program, list(map(Value, self.origins)), Site())
+        inputs = zip(self.origins, jaxprs.bare(self.program).invars)
+        call = Call(self.program, [Value(origin, var.aval) for origin, var in inputs], Site())
+        weightless = (x for x in call.matmuls if not any(y.origin.argument for y in x.operands))
+        for number, matmul in enumerate(weightless):
+            matmul.number = number
+        return call
 
 
 def _to_float32(x: jax.Array) -> jax.Array:
@@ -73,12 +83,23 @@ def _as_float32(x: Any) -> Any:
     return jax.eval_shape(_to_float32, x)
 
 
+def _refuse_16_bit_refs(args: Sequence[PyTree]) -> None:
+    for x in jax.tree.leaves(args):
+        if isinstance(x, jax.Ref) and x.dtype in SIXTEEN_BITS:
+            raise TypeError(
+                f"autocast got a {x.dtype} jax.Ref, and would compute with it in 16 bits. Pass its "
+                "value, ref[...], and write the result back outside; or keep it in float32."
+            )
+
+
 def trace_pure(fn: Callable, args: Sequence[PyTree], upcast: bool = False) -> Traced:
     """With `upcast`, the program takes float32 for the arrays that have 16 bits.
 
     What is no array stays as it is, like a static argument of `jit`.
     """
     inputs, with_inputs = _parted(args)
+    if upcast:
+        _refuse_16_bit_refs(args)
     with_outputs = []
 
     def flat(*arrays: Any) -> list[Any]:
@@ -108,10 +129,10 @@ def _origins(trees: Sequence[PyTree], names: Sequence[str]) -> list[Origin]:
     origins = []
     for rank, (tree, name) in enumerate(zip(trees, names)):
         if is_array(tree):
-            origins.append(Origin(True, name, len(trees)))
+            origins.append(of_argument(tree, name, len(trees)))
         else:
             origins += [
-                Origin(True, path, rank) for path, x in by_path(tree).items() if is_array(x)
+                of_argument(x, path, rank) for path, x in by_path(tree).items() if is_array(x)
             ]
     return origins
 
@@ -121,15 +142,22 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], upcast: bool) ->
     inside, build = wrappers.opened(fn)
     trees = [*inside, *args, *kwargs.values()]
     names = [*["fn"] * len(inside), *_parameter_names(fn, len(args)), *kwargs]
+    result_paths: list[str] = []
 
     def call(*trees: PyTree) -> PyTree:
         given = trees[len(inside) :]
         keywords = dict(zip(kwargs, given[len(args) :]))
-        return build(list(trees[: len(inside)]))(*given[: len(args)], **keywords)
+        result = build(list(trees[: len(inside)]))(*given[: len(args)], **keywords)
+        result_paths[:] = _array_paths(result)
+        return result
 
     def described(traced: Traced, trees: Sequence[PyTree]) -> Traced:
         start, end = (_array_count(trees[: len(inside) + n]) for n in (0, min(len(args), 1)))
-        return traced._replace(origins=_origins(trees, names), first_argument=range(start, end))
+        return traced._replace(
+            origins=_origins(trees, names),
+            first_argument=range(start, end),
+            result_paths=result_paths,
+        )
 
     outline: Any
     nodes, outline = jax.tree.flatten(trees, lambda x: nnx.is_mutable(x) or nnx.is_state(x))
@@ -143,14 +171,11 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], upcast: bool) ->
         return outline.unflatten(given.get(index, node) for index, node in enumerate(nodes))
 
     with modules.tracking([nodes[index] for index in places]) as objects:
-        result_counts: list[int] = []
 
         def pure(*trees: PyTree) -> tuple[PyTree, modules.Changes]:
             nodes = outline.flatten_up_to(list(trees))
             states = [nodes[index] for index in places]
-            result, changes = objects.call(lambda x: call(*with_objects(nodes, x)), states)
-            result_counts.append(_array_count(result))
-            return result, changes
+            return objects.call(lambda x: call(*with_objects(nodes, x)), states)
 
         def finish(outputs: Sequence) -> PyTree:
             result, changes = traced.finish(outputs)
@@ -160,7 +185,7 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], upcast: bool) ->
         # Each object's state stands in its place, so its arrays get their paths in the argument.
         trees = with_objects(nodes, objects.states)
         traced = trace_pure(pure, trees, upcast)
-        yield described(traced._replace(finish=finish, results=result_counts[0]), trees)
+        yield described(traced._replace(finish=finish), trees)
 
 
 def _traces_as_given(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from optax_mp._autocast import plan
 from optax_mp._autocast.arguments import trace_pure
-from optax_mp._autocast.graph import Origin
+from optax_mp._autocast.origins import Origin
 from optax_mp._autocast.plan import Plan, Surroundings
 from optax_mp._core import jaxprs
 from optax_mp._core.jaxprs import Program
@@ -80,7 +80,7 @@ def with_custom_vjp(call: CustomCall, operands: list[Any]) -> list[Any]:
 
     def backward(residuals: _Residuals, cotangents: list) -> tuple:
         cotangents = [jaxprs.zeros_like(x) if _is_zero(x) else x for x in cotangents]
-        surroundings = call.surroundings._replace(operands=residuals.origins, chosen=())
+        surroundings = call.surroundings._replace(operands=residuals.origins, uses=())
         gradients, _ = call._replace(surroundings=surroundings).run_rule(
             lambda pull_back, cotangents: pull_back(cotangents), residuals.pull_back, cotangents
         )

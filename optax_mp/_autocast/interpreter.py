@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import derivatives, graph, matmuls, plan, rules
+from optax_mp._autocast import derivatives, graph, matmuls, plan, primitives, rules
 from optax_mp._autocast.arguments import Traced, tracing
+from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision, Inner, Plan
+from optax_mp._autocast.recompute import Saving
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.values import Values, dtype_if_16_bits
 from optax_mp._core import jaxprs
@@ -23,6 +25,13 @@ from optax_mp._numerics.rounding import straight_through
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
 # or a `scan` under an autocast that is called eagerly compiles once.
 _REWRITTEN: weakref.WeakKeyDictionary[Program, dict[tuple, Program]] = weakref.WeakKeyDictionary()
+# True while `rounding_report` traces its reference, for the autocasts inside the function.
+rounds_nothing = jax.make_user_context(False)
+
+
+def keeping_all(policy: Policy) -> Policy:
+    everything = Patterns("keep", function=lambda _: True)
+    return policy._replace(keep=everything, preserve_dtypes=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +39,9 @@ class Interpreter:
     policy: Policy
 
     def __call__(self, fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        interpreter = Interpreter(keeping_all(self.policy)) if rounds_nothing.value else self
         with tracing(fn, args, kwargs, upcast=True) as traced:
-            return traced.finish(self.results(traced))
+            return traced.finish(interpreter.results(traced))
 
     def results(self, traced: Traced) -> list[Any]:
         planned = plan.for_function(traced.graph(), traced.inputs, self.policy)
@@ -71,10 +81,10 @@ class Interpreter:
 
     def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
         """`rounding_report` overrides this, to watch the matmuls and to switch them."""
-        return matmuls.lowered(equation, operands, decision.rule, self.policy.arithmetic)
+        return matmuls.lowered(equation, operands, decision, self.policy.arithmetic)
 
     def rewritten(
-        self, program: Program, planned: Plan, dtypes: tuple, results: tuple, recomputes: bool
+        self, program: Program, planned: Plan, dtypes: tuple, results: tuple, saving: Saving | None
     ) -> Program:
         """`program` as planned, for inputs of other `dtypes`. `results` is as for `_read`."""
 
@@ -82,11 +92,11 @@ class Interpreter:
             return self.run(program, planned, inputs, results)
 
         known = {} if self.policy.named else _REWRITTEN.setdefault(program, {})
-        key = self.policy.arithmetic, planned, dtypes, results, recomputes
+        key = self.policy.arithmetic, planned, dtypes, results, saving
         if key not in known:
             # In a scan, XLA can't merge the two passes anyway.
-            saving = jax.checkpoint(run, prevent_cse=False, policy=jaxprs.is_worth_saving)
-            known[key] = jaxprs.traced_like(program, saving if recomputes else run, dtypes)
+            fn = run if saving is None else jax.checkpoint(run, prevent_cse=False, policy=saving)
+            known[key] = jaxprs.traced_like(program, fn, dtypes)
         return known[key]
 
 
@@ -129,7 +139,7 @@ class _Step(NamedTuple):
         dtypes = list(map(dtype_if_16_bits, operands, atoms))
         programs = [
             self.interpreter.rewritten(
-                program, planned, tuple(dtypes[i] for i in taken), results, self.planned.recomputes
+                program, planned, tuple(dtypes[i] for i in taken), results, self.planned.saving
             )
             for program, planned, (taken, results) in zip(
                 jaxprs.inner_programs(self.equation), self.planned.plans, inside
@@ -169,7 +179,7 @@ def _look_up(step: _Step) -> list[Any]:
 
 
 def _matmul(step: _Step) -> list[Any]:
-    equation, (rule, is_marked, _) = step.equation, step.planned
+    equation, (rule, is_marked, *_) = step.equation, step.planned
     if is_marked and rule in rules.UNCHANGED:
         return _as_traced(step)
     with jax.named_scope(graph.MARK + rule):
@@ -251,7 +261,7 @@ _HANDLERS: dict[str | None, Callable[[_Step], list[Any]]] = {
     "custom_vjp": functools.partial(_custom, derivatives.with_custom_vjp),
     None: _as_traced,  # so a primitive that we don't know is never wrong, only slower
 }
-_KINDS = dict.fromkeys(jaxprs.MOVES, "move") | {"gather": "gather"}
+_KINDS = dict.fromkeys(primitives.MOVES, "move") | {"gather": "gather"}
 
 
 def _kind(step: _Step) -> str | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,14 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_mp._autocast import float8
+from optax_mp._autocast import float8, graph, rules
+from optax_mp._autocast.attention import Keys
+from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Arithmetic, Rule
 from optax_mp._autocast.values import Values
-from optax_mp._core import jaxprs
+from optax_mp._core import jaxprs, platforms
 from optax_mp._core.jaxprs import Equation
+from optax_mp._numerics import rounding
 
 
 def _cast(operands: Sequence[Any], dtype: Any) -> list[Any]:
@@ -34,7 +37,17 @@ def in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Array:
 
 def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array:
     # XLA sums a 16-bit matmul in float32, and JAX gives its derivatives the same dtypes.
-    return jaxprs.bind(equation, operands, preferred_element_type=np.dtype(dtype))[0]
+    def plain(*operands: Any) -> jax.Array:
+        return jaxprs.bind(equation, operands, preferred_element_type=np.dtype(dtype))[0]
+
+    def upcast_first(*operands: Any) -> jax.Array:
+        with jax.named_scope(graph.CPU_FORM):
+            return in_float32(equation, operands)
+
+    widens = dtype == jnp.float32 and operands[0].dtype == jnp.bfloat16
+    if widens and platforms.CPU_LACKS_WIDENING_MATMULS and not rules.is_convolution(equation):
+        return platforms.by_platform(*operands, cpu=upcast_first, accelerator=plain)
+    return plain(*operands)
 
 
 def _with_float32_result(equation: Equation, operands: Sequence[Any]) -> jax.Array:
@@ -94,14 +107,75 @@ def _reduced_in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Arra
     return matmul(*operands)
 
 
-def lowered(equation: Equation, operands: Sequence[Any], rule: Rule, how: Arithmetic) -> jax.Array:
-    operands = _cast(operands, how.dtype)
-    stays_exact = rule is Rule.BEFORE_A_CHOICE and how.dtype != jnp.float32
-    if how.in_float8 and not stays_exact and float8.suits(equation):
+class Treatment(NamedTuple):
+    float32_result: bool
+    takes_float8: bool
+
+
+TREATMENTS = {
+    Rule.LAYER: Treatment(float32_result=False, takes_float8=True),
+    Rule.LOWER: Treatment(float32_result=False, takes_float8=True),
+    Rule.DISPATCH: Treatment(float32_result=False, takes_float8=False),
+    Rule.QUERY_OR_KEY: Treatment(float32_result=True, takes_float8=True),
+    Rule.LAST: Treatment(float32_result=True, takes_float8=True),
+    Rule.VECTOR: Treatment(float32_result=True, takes_float8=False),
+    Rule.CHOICE: Treatment(float32_result=True, takes_float8=False),
+    Rule.SAME_OPERANDS: Treatment(float32_result=True, takes_float8=False),
+    Rule.ONE_HOT: Treatment(float32_result=True, takes_float8=False),
+}
+
+
+def _rounded(equation: Equation, operands: Sequence[Any], rule: Rule, how: Arithmetic) -> jax.Array:
+    operands, (float32_result, takes_float8) = _cast(operands, how.dtype), TREATMENTS[rule]
+    if how.in_float8 and takes_float8 and float8.suits(equation):
         return float8.run(equation, operands[0], operands[1], how.reduces_in_float32)
     if how.reduces_in_float32:
         result = _reduced_in_float32(equation, operands)
-        return result if stays_exact else result.astype(how.dtype)
-    if stays_exact:
+        return result if float32_result else result.astype(how.dtype)
+    if float32_result and how.dtype != jnp.float32:
         return _with_float32_result(equation, operands)
     return _with_result_in(how.dtype, equation, *operands)
+
+
+def _replaced(operands: Sequence[Any], side: int, x: jax.Array) -> list[Any]:
+    return [x if index == side else operand for index, operand in enumerate(operands)]
+
+
+def _exactly(equation: Equation, operands: Sequence[Any], side: int, how: Arithmetic) -> jax.Array:
+    """Zeros and ones times the table on `side`, on the tensor cores, with no bit lost."""
+    table, (_, rows, _, columns) = operands[side], jaxprs.sides(equation)
+    if table.dtype in rules.SIXTEEN_BITS:
+        return _rounded(equation, operands, Rule.ONE_HOT, how._replace(dtype=table.dtype))
+    if rules.is_small(rows) or rules.is_small(columns):
+        return in_float32(equation, operands)
+    # Three bfloat16 hold a float32. The first takes the whole derivative.
+    dtype = np.dtype(jnp.bfloat16)
+    high = rounding.nearest(table, dtype)
+    rest = lax.stop_gradient(table - high)
+    middle = rounding.nearest(rest, dtype)
+    low, middle, high = (
+        _rounded(equation, _replaced(operands, side, x), Rule.ONE_HOT, how._replace(dtype=dtype))
+        for x in (rest - middle, middle, high)
+    )
+    return low + middle + high
+
+
+def _with_centred_keys(
+    equation: Equation, operands: Sequence[Any], keys: Keys, how: Arithmetic
+) -> jax.Array:
+    """`q·k` as `q·(k - mean) + q·mean`. The second is the same for all keys, and in float32."""
+    mean = lax.stop_gradient(operands[keys.side].mean(keys.axis, keepdims=True))
+    centred = _replaced(operands, keys.side, operands[keys.side] - mean)
+    offsets = in_float32(equation, _replaced(operands, keys.side, mean))
+    return _rounded(equation, centred, Rule.CHOICE, how) + offsets
+
+
+def lowered(
+    equation: Equation, operands: Sequence[Any], decision: Decision, how: Arithmetic
+) -> jax.Array:
+    rounds, keys = how.dtype != jnp.float32, decision.keys
+    if rounds and decision.table_side is not None:
+        return _exactly(equation, operands, decision.table_side, how)
+    if rounds and keys is not None and operands[keys.side].dtype == jnp.float32:
+        return _with_centred_keys(equation, operands, keys, how)
+    return _rounded(equation, operands, decision.rule, how)

@@ -13,6 +13,18 @@ from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree
 
 
+def _is_shared(x: Any) -> bool:
+    """A variable that holds a ref, or is one. NNX's split and merge don't carry its value."""
+    return nnx.is_variable(x) and (x.ref or x.hijax)
+
+
+def _plain(x: Any) -> Any:
+    if not _is_shared(x):
+        return x
+    metadata = x.get_metadata() | {"ref": False, "hijax": False}
+    return x.var_type.from_metadata(x.get_value(), metadata)
+
+
 def _are_alike(new: PyTree, old: PyTree) -> bool:
     structure: Any = jax.tree.structure(new)
     return structure == jax.tree.structure(old)
@@ -53,6 +65,8 @@ class Objects:
         with self._nnx.split_context(tag) as context:
             self._graph, state = context.split(objects)
         self._entries = dict(self._nnx.to_flat_state(state))
+        if any(map(_is_shared, self._entries.values())):
+            state = self._nnx.from_flat_state({p: _plain(x) for p, x in self._entries.items()})
         self.states = [state.get(index) for index in range(len(objects))]
 
     def call(self, fn: Callable[[list[Any]], Any], states: list[PyTree]) -> tuple[Any, Changes]:
@@ -71,15 +85,29 @@ class Objects:
     def update(self, changes: Changes) -> None:
         """After the trace: makes the same changes to the objects themselves."""
         new = {
-            path: _in_dtypes_of(x, self._entries.get(path))
+            path: _in_dtypes_of(x, _plain(self._entries.get(path)))
             for path, x in zip(changes.changed, changes.entries)
         }
         only_variables = all(isinstance(x, self._nnx.Variable) for x in new.values())
-        if only_variables and changes.graph.with_no_outer_index() == self._graph:
+        has_shared = any(map(_is_shared, self._entries.values()))
+        if has_shared:
+            is_same_graph = set(changes.paths) == self._entries.keys()
+        else:
+            is_same_graph = changes.graph.with_no_outer_index() == self._graph
+        if only_variables and is_same_graph:
             # A merge would build the objects again, and so tie them to the caller's trace.
             for path, variable in new.items():
-                self._entries[path].update_from_state(variable)
+                if _is_shared(own := self._entries[path]):
+                    own.set_value(variable.get_value())
+                else:
+                    own.update_from_state(variable)
             return
+        if has_shared:
+            raise TypeError(
+                "The function adds or removes attributes of an NNX object whose variables "
+                "are refs or hijax variables, and autocast can't pass that on. The object is "
+                "unchanged. Pass nnx.vars_as(model, ref=False, hijax=False)."
+            )
         entries = self._entries | new
         state = self._nnx.from_flat_state({path: entries[path] for path in changes.paths})
         with self._nnx.merge_context(self._tag, inner=False) as context:

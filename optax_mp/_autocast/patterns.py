@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from optax_mp._autocast.graph import Matmul
 from optax_mp._core import checks
-from optax_mp._core.warn import warn
 
 _NEAREST = 3
 
@@ -40,17 +39,16 @@ class Patterns(NamedTuple):
     def match(self, matmul: Matmul) -> bool:
         return not self.is_empty and any(self.match_name(x) for x in matmul.names() if x)
 
-    def warn_if_unmatched(self, matmuls: Sequence[Matmul]) -> None:
-        """No refusal: the pattern may be meant for another call of the same function."""
+    def refuse_unmatched(self, matmuls: Sequence[Matmul]) -> None:
         if not self.expressions:
             return
         names = sorted({name for matmul in matmuls for name in matmul.names() if name})
         for expression in self.expressions:
             if not any(map(expression.search, names)):
-                warn(
+                raise ValueError(
                     f"{self.argument} has the pattern {expression.pattern!r}, which matches no "
-                    "matmul or convolution of this call. The nearest names are "
-                    f"{_nearest(expression.pattern, names)}; precision_report lists all of them."
+                    "matmul or convolution of this call. Correct or remove it. The nearest "
+                    f"names are {_nearest(expression.pattern, names)}; precision_report lists all."
                 )
 
 

@@ -5,17 +5,32 @@ layer that is called forty times is rewritten once.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_mp._autocast import graph, preserved, rules
-from optax_mp._autocast.graph import Call, Matmul, Names, Origin, Site, Value
+from optax_mp._autocast import (
+    attention,
+    graph,
+    origins,
+    preserved,
+    primitives,
+    recompute,
+    rules,
+    uses,
+)
+from optax_mp._autocast.attention import Keys
+from optax_mp._autocast.graph import Call, Matmul, Names, Site, Value
+from optax_mp._autocast.origins import Origin, Source
 from optax_mp._autocast.rules import Policy, Rule
+from optax_mp._autocast.uses import Use, Uses
 from optax_mp._core import jaxprs
 from optax_mp._core.jaxprs import Atom, Program
 from optax_mp._core.warn import warn
+
+_ANY_ARGUMENT = origins.Argument("", 0, 0)
 
 
 class Decision(NamedTuple):
@@ -23,6 +38,8 @@ class Decision(NamedTuple):
     is_marked: bool  # by an inner autocast, whose decision is respected
     # If the policy is `named`: the matmul's own, or in a handwritten derivative its function's.
     names: tuple[Names, ...] = ()
+    keys: Keys | None = None  # for an attention whose keys are centred
+    table_side: int | None = None  # for a one-hot or a mask: which operand the other one is
 
 
 class Surroundings(NamedTuple):
@@ -31,7 +48,7 @@ class Surroundings(NamedTuple):
     policy: Policy
     scopes: tuple[str, ...]
     operands: tuple[Origin, ...]
-    chosen: tuple[bool, ...]  # for each result, whether it lies before a choice
+    uses: tuple[frozenset[Use], ...]  # of each result
     # A handwritten derivative has other lines and shapes than its function. If the function runs
     # in one way throughout, in float32 or as written, this is the rule for all of the derivative.
     inherited: Rule | None
@@ -43,7 +60,7 @@ class Inner(NamedTuple):
 
     plans: tuple["Plan", ...]
     surroundings: Surroundings | None = None
-    recomputes: bool = False  # for a scan, whether its body goes under a checkpoint
+    saving: recompute.Saving | None = None  # for a scan whose body goes under a checkpoint
 
 
 class Plan(NamedTuple):
@@ -53,22 +70,12 @@ class Plan(NamedTuple):
     held: tuple[tuple[Atom, np.dtype], ...]  # the variables that `preserve_dtypes` keeps in 16 bits
 
 
-def _can_recompute(body: Call) -> bool:
-    """Not with effects or the user's own checkpoint, nor where a matmul would run twice."""
-    equations = jaxprs.equations(body.program)
-    for position, calls in body.inner.items():
-        kind = jaxprs.call_kind(equations[position])
-        saves_nothing = kind in (None, "while") and any(call.matmuls for call in calls)
-        if kind == "checkpoint" or saves_nothing or not all(map(_can_recompute, calls)):
-            return False
-    return not jaxprs.has_effects(body.program)
-
-
 @dataclasses.dataclass
 class _Planner:
     policy: Policy
     decided: dict[Matmul, Rule]
-    chosen: set[Value]
+    uses: Uses
+    keys: dict[Matmul, Keys]
     held: dict[Value, np.dtype]
     of_function: tuple[Names, ...] = ()  # in the rule of a custom derivative
 
@@ -76,12 +83,19 @@ class _Planner:
         if not self.policy.named or self.decided[matmul] not in rules.LOWERED:
             return ()
         own = matmul.names()
-        return (own,) if own in self.of_function or not self.of_function else self.of_function
+        # A rule doesn't know the numbers of its function's matmuls.
+        alike = tuple(x for x in self.of_function if x._replace(number="") == own)
+        return alike or self.of_function or (own,)
+
+    def _decision(self, matmul: Matmul) -> Decision:
+        rule = self.decided[matmul]
+        keys = self.keys.get(matmul) if rule is Rule.CHOICE else None
+        table_side = int(matmul.operands[1].is_variable) if rule is Rule.ONE_HOT else None
+        return Decision(rule, bool(matmul.marks), self._names(matmul), keys, table_side)
 
     def plan(self, call: Call) -> Plan:
         steps: dict[int, Decision | Inner] = {
-            position: Decision(self.decided[matmul], bool(matmul.marks), self._names(matmul))
-            for position, matmul in call.own_matmuls.items()
+            position: self._decision(matmul) for position, matmul in call.own_matmuls.items()
         }
         equations = jaxprs.equations(call.program)
         for position, calls in call.inner.items():
@@ -94,17 +108,18 @@ class _Planner:
         kind = jaxprs.call_kind(equation)
         has_matmuls = any(call.matmuls for call in calls)
         if kind is None:
-            if has_matmuls and jaxprs.is_upgraded(equation):
+            if has_matmuls and jaxprs.name(equation) not in primitives.KERNELS_AND_SOLVERS:
                 warn(
                     f"autocast can't enter the call at {jaxprs.source_line(equation)}, so its "
-                    "matmuls stay in float32. Turn off jax_custom_vjp3, jax_custom_jvp3 and "
-                    "jax_remat3, or put autocast inside that call."
+                    "matmuls stay in float32. Put autocast inside that call, or turn off what "
+                    "makes it: optimize_remat=True, or a flag such as jax_custom_vjp3 or jax_scan3."
                 )
             return Decision(Rule.NOT_ENTERED, is_marked=False) if has_matmuls else None
-        if kind == "scan" and self.policy.recompute and has_matmuls and _can_recompute(calls[0]):
+        may_recompute = kind == "scan" and self.policy.recompute
+        if may_recompute and (saving := recompute.saving(equation, calls[0], self.uses)):
             # The checkpoint's policy reaches the scans inside, but not through another checkpoint.
             inside = dataclasses.replace(self, policy=self.policy._replace(recompute=False))
-            return Inner((inside.plan(calls[0]),), recomputes=True)
+            return Inner((inside.plan(calls[0]),), saving=saving)
         plans = tuple(map(self.plan, calls))
         matters = any(plan.steps or plan.held for plan in plans)
         # A rule that closes over a traced value must be run by us, even if it has no matmuls.
@@ -122,23 +137,55 @@ class _Planner:
             inherited = Rule.AS_WRITTEN
         elif rules.IN_FLOAT32.issuperset(changed):
             inherited = changed[0]
-        scopes, origins = call.site.scopes, [x.origin for x in call.inputs]
+        scopes, operands = call.site.scopes, [x.origin for x in call.inputs]
         if self.policy.keep.is_empty and self.policy.lower.is_empty and not self.policy.named:
             # No pattern reads the names, and they would make the plans of like layers differ.
             scopes = tuple(x for x in scopes if x == rules.KEPT_SCOPE or x.startswith(graph.MARK))
-            origins = [Origin(x.depends_on_arguments) for x in origins]
-        chosen = tuple(x in self.chosen for x in call.outputs)
+            operands = [x._replace(argument=x.argument and _ANY_ARGUMENT) for x in operands]
+        used = tuple(frozenset(u for u in Use if x in self.uses[u]) for x in call.outputs)
         names = tuple(x for matmul in call.matmuls for x in self._names(matmul))
-        return Surroundings(self.policy, scopes, tuple(origins), chosen, inherited, names)
+        return Surroundings(self.policy, scopes, tuple(operands), used, inherited, names)
+
+
+def _planner(call: Call, found: Uses, policy: Policy) -> _Planner:
+    keys = attention.keys_to_centre(call, found)
+    return _Planner(policy, rules.decide(call, found, keys, policy), found, keys, {})
+
+
+def _warn_of_constant_weights(decided: dict[Matmul, Rule]) -> None:
+    closed_over = [
+        matmul
+        for matmul, rule in decided.items()
+        if rule is Rule.CONSTANT
+        and {x.origin.source for x in matmul.operands} & {Source.CLOSED_OVER}
+    ]
+    if not closed_over:
+        return
+    lost, total = (sum(x.operations for x in each) for each in (closed_over, decided))
+    if isinstance(total, int) and 2 * lost > total:
+        warn(
+            f"autocast leaves {lost / total:.0%} of the matmuls' arithmetic in float32, as it "
+            "reads float32 arrays that the function closes over, like constants. If they are "
+            "weights or data, pass them as arguments, cast them to 16 bits, or name those matmuls "
+            "in lower=. If they are constants, name them in keep=."
+        )
 
 
 def for_function(call: Call, arguments: Sequence[Any], policy: Policy) -> Plan:
     """The plan for the user's function, which was called with `arguments`."""
-    policy.keep.warn_if_unmatched(call.matmuls)
-    policy.lower.warn_if_unmatched(call.matmuls)
-    chosen = rules.before_a_choice(call.compared)
-    held = preserved.held_in_16_bits(call, arguments) if policy.preserve_dtypes else {}
-    return _Planner(policy, rules.decide(call.matmuls, chosen, policy), chosen, held).plan(call)
+    policy.keep.refuse_unmatched(call.matmuls)
+    policy.lower.refuse_unmatched(call.matmuls)
+    planner = _planner(call, uses.of_function(call), policy)
+    if policy.arithmetic.dtype != np.float32:
+        _warn_of_constant_weights(planner.decided)
+    if policy.preserve_dtypes:
+        planner.held = preserved.held_in_16_bits(call, arguments)
+    return planner.plan(call)
+
+
+def rules_of(call: Call, policy: Policy) -> dict[Matmul, Rule]:
+    """Those that `for_function` plans by."""
+    return _planner(call, uses.of_function(call), policy).decided
 
 
 def for_rule(program: Program, surroundings: Surroundings) -> tuple[Plan, tuple[Origin, ...]]:
@@ -146,13 +193,14 @@ def for_rule(program: Program, surroundings: Surroundings) -> tuple[Plan, tuple[
 
     The rule's first inputs and results are those that `surroundings` describes.
     """
-    others = len(jaxprs.bare(program).invars) - len(surroundings.operands)
-    inputs = [Value(x) for x in (*surroundings.operands, *[graph.COMPUTED] * others)]
+    known = itertools.chain(surroundings.operands, itertools.repeat(origins.COMPUTED))
+    inputs = [Value(origin, x.aval) for x, origin in zip(jaxprs.bare(program).invars, known)]
     call = Call(program, inputs, Site(surroundings.scopes))
-    results = [x for x, is_chosen in zip(call.outputs, surroundings.chosen) if is_chosen]
-    chosen = rules.before_a_choice(call.compared + results)
-    decided = rules.decide(call.matmuls, chosen, surroundings.policy)
-    if surroundings.inherited:
-        decided |= {x: surroundings.inherited for x in decided if decided[x] not in rules.UNCHANGED}
-    plan = _Planner(surroundings.policy, decided, chosen, {}, surroundings.names).plan(call)
-    return plan, tuple(x.origin for x in call.outputs)
+    results = list(zip(call.outputs, surroundings.uses))
+    found = uses.find(call, {use: [x for x, used in results if use in used] for use in Use})
+    planner = _planner(call, found, surroundings.policy)
+    planner.of_function = surroundings.names
+    for matmul, rule in planner.decided.items():
+        if surroundings.inherited and rule not in rules.UNCHANGED:
+            planner.decided[matmul] = surroundings.inherited
+    return planner.plan(call), tuple(x.origin for x in call.outputs)

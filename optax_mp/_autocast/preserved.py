@@ -1,49 +1,63 @@
 """`preserve_dtypes`: finding the results that are 16-bit arguments, with some elements replaced."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import graph
+from optax_mp._autocast import graph, primitives
 from optax_mp._autocast.graph import Call, Value
 from optax_mp._autocast.rules import SIXTEEN_BITS
-from optax_mp._core import jaxprs
+from optax_mp._core.dtypes import is_floating, is_traced
 
 
 def _elements_from(value: Value) -> list[Value]:
     """The sources whose elements the value has, unchanged."""
     if value.equation is None:
         return value.sources
-    name = jaxprs.name(value.equation)
-    if jaxprs.dtype_of(value.equation.outvars[0]) != jnp.float32:
+    if getattr(value.aval, "dtype", None) != jnp.float32:
         return []
-    if name in jaxprs.VIEWS or name in jaxprs.UPDATES:
+    if value.name in primitives.VIEWS or value.name in primitives.UPDATES:
         return value.sources[:1]
-    return value.sources if name in jaxprs.MIXTURES else []
+    return value.sources if value.name in primitives.MIXTURES else []
 
 
-def _versions_of(arguments: set[Value], candidates: set[Value]) -> set[Value]:
+def _overflows(value: Value, dtype: np.dtype) -> bool:
+    """Whether it takes elements from a constant that `dtype` can't hold, such as a mask's -1e9."""
+    constants = (x.viewed().constant for x in value.sources if is_floating(x.aval.dtype))
+    sizes = (
+        np.abs(np.asarray(x, np.float64)) for x in constants if x is not None and not is_traced(x)
+    )
+    return any((np.isfinite(size) & (size > float(jnp.finfo(dtype).max))).any() for size in sizes)
+
+
+def _versions_of(arguments: set[Value], candidates: set[Value], dtype: np.dtype) -> set[Value]:
     """Those of `candidates` that hold one of `arguments` on every path through loops and branches.
 
     Candidates are struck out until the rest supports itself, as a loop's carry does.
     """
-
-    def is_supported(value: Value) -> bool:
-        needs: Callable = all if value.equation is None else any
+    versions = {x for x in candidates if not _overflows(x, dtype)}
+    readers = collections.defaultdict(list)
+    for value in versions:
+        for source in _elements_from(value):
+            readers[source].append(value)
+    doubted = list(versions - arguments)
+    while doubted:
+        value = doubted.pop()
         sources = _elements_from(value)
-        return value in arguments or (bool(sources) and needs(x in candidates for x in sources))
+        needs: Callable = all if value.equation is None else any
+        if value in versions and not (sources and needs(x in versions for x in sources)):
+            versions.remove(value)
+            doubted += readers[value]
+    return versions
 
-    while unsupported := {x for x in candidates if not is_supported(x)}:
-        candidates = candidates - unsupported
-    return candidates
 
-
-def _route(result: Value, arguments: set[Value]) -> set[Value]:
-    """The values on the way from one of `arguments` to `result`, if there is such a way."""
-    versions = _versions_of(arguments, graph.upstream([result], _elements_from))
-    return graph.upstream({result} & versions, lambda x: versions.intersection(_elements_from(x)))
+def _routes(results: set[Value], arguments: set[Value], dtype: np.dtype) -> set[Value]:
+    """The values on the ways from one of `arguments` to one of `results`."""
+    versions = _versions_of(arguments, graph.upstream(results, _elements_from), dtype)
+    return graph.upstream(results & versions, lambda x: versions.intersection(_elements_from(x)))
 
 
 def held_in_16_bits(call: Call, arguments: Sequence[Any]) -> dict[Value, np.dtype]:
@@ -53,8 +67,7 @@ def held_in_16_bits(call: Call, arguments: Sequence[Any]) -> dict[Value, np.dtyp
         if argument.dtype in SIXTEEN_BITS:
             alike.setdefault((argument.shape, argument.dtype), set()).add(value)
     held: dict[Value, np.dtype] = {}
-    for result, atom in zip(call.outputs, jaxprs.bare(call.program).outvars):
-        for dtype in SIXTEEN_BITS:
-            if candidates := alike.get((atom.aval.shape, dtype)):
-                held |= dict.fromkeys(_route(result, candidates), dtype)
+    for (shape, dtype), inputs in alike.items():
+        results = {x for x in call.outputs if x.aval.shape == shape}
+        held |= dict.fromkeys(_routes(results, inputs, dtype), dtype)
     return held

@@ -1,19 +1,22 @@
 """The rules that decide in which dtypes a matmul runs."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import graph
-from optax_mp._autocast.graph import Matmul, Value
+from optax_mp._autocast import primitives
+from optax_mp._autocast.graph import Call, Matmul, Value
+from optax_mp._autocast.origins import Source
 from optax_mp._autocast.patterns import Patterns
+from optax_mp._autocast.uses import Use, Uses, go_only_into
 from optax_mp._core import jaxprs
 
 KEPT_SCOPE = "keep_float32"
 SIXTEEN_BITS = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+_VIEWS_AND_LOOKUPS = primitives.VIEWS | {"gather", "reduce_precision"}
 _TILE = 16  # a tensor core's least side
 
 
@@ -44,26 +47,33 @@ class Rule(enum.StrEnum):
     KEEP_FLOAT32 = "keep_float32"
     KEEP = "keep"
     LOWER = "lower"
+    SAME_OPERANDS = "same operands"
     THIN = "thin"
-    FIXED_FILTER = "fixed filter"
-    BEFORE_A_CHOICE = "before a choice"
-    ORDINARY = "ordinary"
+    ILL_CONDITIONED = "angle or solve"
+    DISPATCH = "dispatch"
+    ONE_HOT = "one-hot or mask"
+    CONSTANT = "constant operand"
+    CHOICE = "softmax or top-k"
+    LAST = "last"
+    VECTOR = "vector"
+    QUERY_OR_KEY = "query or key"
+    LAYER = "layer"
 
 
 UNCHANGED = {Rule.NOT_ENTERED, Rule.AS_WRITTEN}
-IN_FLOAT32 = {Rule.KEEP_FLOAT32, Rule.KEEP, Rule.THIN, Rule.FIXED_FILTER}
+IN_FLOAT32 = {Rule.KEEP_FLOAT32, Rule.KEEP, Rule.THIN, Rule.ILL_CONDITIONED, Rule.CONSTANT}
 LOWERED = set(Rule) - UNCHANGED - IN_FLOAT32
 
 
 def _is_as_written(matmul: Matmul) -> bool:
-    """The user has chosen its dtypes: by casting both operands, by `HIGHEST` or by an algorithm."""
+    """The user has chosen its dtypes: by casting both operands, by a precision or an algorithm."""
     left, right, result = jaxprs.matmul_dtypes(matmul.equation)
     is_open = (
         jnp.float32 in (left, right)
-        and all(x == jnp.float32 or x in SIXTEEN_BITS for x in (left, right, result))
+        and all(x in (jnp.float32, *SIXTEEN_BITS, np.bool_) for x in (left, right, result))
         and (result == jnp.float32 or left != right)
     )
-    return not (is_open and jaxprs.has_open_precision(matmul.equation))
+    return not (is_open and primitives.has_open_precision(matmul.equation))
 
 
 def _is_kept_by_scope(matmul: Matmul) -> bool:
@@ -71,40 +81,42 @@ def _is_kept_by_scope(matmul: Matmul) -> bool:
     return KEPT_SCOPE in matmul.site.scopes or bool(matmul.marks)
 
 
-def _is_small(size: Any) -> bool:
+def is_small(size: Any) -> bool:
     return isinstance(size, int) and size < _TILE  # a symbolic size counts as large
 
 
-def _is_convolution(matmul: Matmul) -> bool:
-    return jaxprs.MATMULS[jaxprs.name(matmul.equation)] == "convolution"
+def is_convolution(equation: jaxprs.Equation) -> bool:
+    return jaxprs.MATMULS[jaxprs.name(equation)] == "convolution"
 
 
 def _is_thin(matmul: Matmul) -> bool:
-    if _is_convolution(matmul):
-        return False
+    if is_convolution(matmul.equation):
+        return is_small(jaxprs.input_channels(matmul.equation))
     _, rows, terms, columns = jaxprs.sides(matmul.equation)
-    return _is_small(terms) or (_is_small(rows) and _is_small(columns))
+    return is_small(terms) or (is_small(rows) and is_small(columns))
 
 
-def _is_fixed_filter(matmul: Matmul) -> bool:
-    if not _is_convolution(matmul) or jaxprs.channels_in_a_group(matmul.equation) != 1:
-        return False
-    kernel = matmul.result.sources[1]
-    return not kernel.origin.depends_on_arguments
+def _is_one_hot(matmul: Matmul) -> bool:
+    sources = {x.origin.source for x in matmul.operands}
+    is_dot = jaxprs.name(matmul.equation) == "dot_general"
+    return is_dot and sources == {Source.ZEROS_AND_ONES, Source.VARIABLE}
 
 
-def before_a_choice(compared: Iterable[Value]) -> set[Value]:
-    """The values that reach one of `compared` with no matmul or reduction in between."""
-
-    def sources(value: Value) -> list[Value]:
-        name = value.equation and jaxprs.name(value.equation)
-        return [] if name in jaxprs.MATMULS or name in jaxprs.REDUCTIONS else value.sources
-
-    return graph.upstream(compared, sources)
+def _is_last(matmul: Matmul, uses: Uses) -> bool:
+    """A layer isn't, whose result the function only sums up, as for its batch statistics."""
+    goes_on = matmul.result in uses[Use.MATMUL]
+    return matmul.result in uses[Use.RESULT_UNREDUCED if goes_on else Use.RESULT]
 
 
-def decide(matmuls: list[Matmul], chosen: set[Value], policy: Policy) -> dict[Matmul, Rule]:
-    """Each matmul's rule. `chosen` has the values that lie before a choice."""
+def _is_by_a_vector(matmul: Matmul) -> bool:
+    _, rows, _, columns = jaxprs.sides(matmul.equation)
+    return any(isinstance(side, int) and side == 1 for side in (rows, columns))
+
+
+def decide(
+    call: Call, uses: Uses, centred: Collection[Matmul], policy: Policy
+) -> dict[Matmul, Rule]:
+    """Each matmul's rule. `centred` has the attentions whose keys are."""
     # The first that applies decides.
     table: dict[Rule, Callable[[Matmul], bool]] = {
         Rule.NOT_ENTERED: lambda matmul: not matmul.site.entered,
@@ -113,12 +125,52 @@ def decide(matmuls: list[Matmul], chosen: set[Value], policy: Policy) -> dict[Ma
         Rule.KEEP: policy.keep.match,
         Rule.LOWER: policy.lower.match,
         Rule.THIN: _is_thin,
-        Rule.FIXED_FILTER: _is_fixed_filter,
-        Rule.BEFORE_A_CHOICE: lambda matmul: matmul.result in chosen,
-        Rule.ORDINARY: lambda matmul: True,
+        Rule.ILL_CONDITIONED: lambda matmul: matmul.result in uses[Use.ILL_CONDITIONED],
+        Rule.ONE_HOT: _is_one_hot,
+        Rule.CONSTANT: lambda matmul: not all(x.is_variable for x in matmul.operands),
+        Rule.CHOICE: lambda matmul: matmul.result in uses[Use.CHOICE],
+        Rule.LAST: lambda matmul: _is_last(matmul, uses),
+        Rule.VECTOR: _is_by_a_vector,
+        Rule.QUERY_OR_KEY: lambda matmul: matmul.result in uses[Use.SCORES],
+        Rule.LAYER: lambda matmul: True,
     }
-    rules = {x: next(rule for rule, applies in table.items() if applies(x)) for x in matmuls}
+    rules = {x: next(rule for rule, applies in table.items() if applies(x)) for x in call.matmuls}
+    rules |= _with_the_same_operands(rules)
+    rules |= _rounded_anyway(rules, call, centred)
     return rules | _inherited(rules)
+
+
+def _with_the_same_operands(rules: dict[Matmul, Rule]) -> dict[Matmul, Rule]:
+    """A thin matmul that picks some of the logits again must round as they do.
+
+    Or a target's logit could exceed the logsumexp of all, and the loss would fall below zero.
+    """
+
+    def arrays(matmul: Matmul) -> frozenset[Value]:
+        return frozenset(x.viewed(_VIEWS_AND_LOOKUPS) for x in matmul.operands)
+
+    thin = [
+        x for x in rules if rules[x] is Rule.THIN and not is_small(jaxprs.sides(x.equation).terms)
+    ]
+    logits = {arrays(x) for x in rules if rules[x] is Rule.CHOICE} if thin else set()
+    return {x: Rule.SAME_OPERANDS for x in thin if len(arrays(x)) == 2 and arrays(x) in logits}
+
+
+def _rounded_anyway(
+    rules: dict[Matmul, Rule], call: Call, centred: Collection[Matmul]
+) -> dict[Matmul, Rule]:
+    """A result needs no float32 if its only readers round it as it is.
+
+    And what a one-hot selects for such readers may as well be rounded before as after.
+    """
+    cheaper = {Rule.ONE_HOT: Rule.DISPATCH, Rule.QUERY_OR_KEY: Rule.LAYER}
+    if cheaper.keys().isdisjoint(rules.values()):
+        return {}
+    rounding = LOWERED - {Rule.ONE_HOT}
+    rounded = go_only_into((x for x in rules if rules[x] in rounding and x not in centred), call)
+    return {
+        x: cheaper[rule] for x, rule in rules.items() if rule in cheaper and x.result in rounded
+    }
 
 
 def _family(matmul: Matmul) -> tuple:
@@ -128,14 +180,20 @@ def _family(matmul: Matmul) -> tuple:
 
 
 def _inherited(rules: dict[Matmul, Rule]) -> dict[Matmul, Rule]:
-    """In a function that takes a gradient itself, a float32 matmul's derivatives follow it."""
-    backward = [x for x in rules if x.site.backward_passes and rules[x] not in UNCHANGED]
-    if not backward:
+    """In a function that takes a gradient itself, a float32 matmul's derivatives follow it.
+
+    Like layers are of one family, so a derivative must also share an operand with its matmul, or
+    with another derivative of it.
+    """
+    if not any(x.site.backward_passes for x in rules):
         return {}
-    kept = {(_family(x), x.site.backward_passes): rules[x] for x in rules if rules[x] in IN_FLOAT32}
+    kept: dict[tuple, Rule] = {}
     inherited = {}
-    for matmul in backward:
-        for passes in range(matmul.site.backward_passes):
-            if rule := kept.get((_family(matmul), passes)):
-                inherited[matmul] = rule
+    for matmul, rule in rules.items():
+        keys = [(_family(matmul), x.viewed(_VIEWS_AND_LOOKUPS)) for x in matmul.operands]
+        found = next((kept[key] for key in keys if key in kept), None)
+        if found and matmul.site.backward_passes and rule not in UNCHANGED:
+            rule = inherited[matmul] = found
+        if rule in IN_FLOAT32:
+            kept |= dict.fromkeys(keys, rule)
     return inherited

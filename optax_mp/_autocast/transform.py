@@ -31,11 +31,11 @@ def autocast(
     recompute: bool = True,
     reduce_dtype: jax.typing.DTypeLike | None = None,
 ) -> Callable[P, T]:
-    """`fn` as it runs in float32, but with its large matmuls and convolutions in `dtype`.
+    """`fn` as it runs in float32, but with the matmuls and convolutions of its layers in `dtype`.
 
     They take inputs rounded to `dtype`, sum in float32 and store their result in `dtype`, and so do
-    their derivatives. Nothing else rounds. Thin matmuls and fixed filters stay in float32, and a
-    result that goes into a softmax, a top-k or another choice is stored in float32.
+    their derivatives. Nothing else rounds. A matmul that is thin, has a constant operand, or feeds
+    a sine or a solve stays in float32. Scores, logits and last results are stored in float32.
 
     Args:
         fn: A function of arrays, of trees with other leaves too, or of NNX objects; or a module.
@@ -44,14 +44,16 @@ def autocast(
         keep: The matmuls and convolutions that stay in float32: a regular expression, several, or
             a function of a name. Each is searched in the path of the weight, in the named scopes,
             and in the source line, such as "model.py:12". `precision_report` shows those names.
+            An expression that matches nothing is refused.
         lower: The matmuls and convolutions that run wholly in `dtype`, whatever their shape and
             use: a regular expression, several, or a function of a name. `keep`, `keep_float32` and
             `precision="highest"` win over it.
         preserve_dtypes: Whether a result that is a 16-bit argument, or that argument with some
             elements replaced, keeps its dtype: a key-value cache, or frozen weights.
         recompute: Whether the derivative of a `scan` saves only the matmuls' results, and computes
-            the elementwise work again. It changes no value, and no matmul runs twice. A body that
-            has effects, or a `jax.checkpoint` of its own, stays as it is.
+            the elementwise work again. It changes no value. No matmul runs twice, but one that
+            makes a chunk of logits. A body stays as it is if it has effects or a `jax.checkpoint`
+            of its own, or if that would save no memory.
         reduce_dtype: float32 adds the parts of a matmul whose sum is split over devices, such as a
             data-parallel weight gradient, in float32. It has reverse-mode derivatives only. None is
             `dtype`, with half the traffic.

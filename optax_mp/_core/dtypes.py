@@ -1,5 +1,6 @@
 """Telling arrays by their dtype, and reading 16-bit ones in float32."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,12 @@ def is_traced(x: Any) -> bool:
 
 def is_inexact(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+@functools.cache
+def is_floating(dtype: Any) -> bool:
+    """Real or complex. None, the dtype of a token, is neither."""
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def compute_dtype(dtype: Any) -> np.dtype:

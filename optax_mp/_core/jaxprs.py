@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend import core, source_info_util
 from jax.interpreters import ad
 
@@ -17,50 +15,15 @@ Atom = Any  # a variable of a program, or a literal
 Equation = Any
 Program = Any  # a jaxpr, with or without its constants
 
-# The primitives, by what they do.
-
 MATMULS = {
     "dot_general": "product",
     "ragged_dot_general": "ragged product",
     "conv_general_dilated": "convolution",
 }
-CHOICES = {"reduce_max", "reduce_min", "argmax", "argmin", "top_k", "approx_top_k", "sort"}
-REDUCTIONS = CHOICES | {
-    *("reduce", "reduce_sum", "reduce_prod", "reduce_and", "reduce_or", "reduce_xor"),
-    *("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"),
-    *("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
-}
-# These move elements, each to one place, and compute nothing. A lookup, a broadcast and, under
-# `vmap`, a dynamic slice read an element many times, so their derivatives must sum in float32.
-MOVES = {
-    *("reshape", "transpose", "squeeze", "rev", "slice", "split", "unstack"),
-    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
-}
-# The result has the first operand's elements, perhaps repeated or in another dtype.
-VIEWS = MOVES | {"dynamic_slice", "broadcast_in_dim", "convert_element_type", "pvary"}
-# The result is the first operand, with some elements replaced.
-UPDATES = {"dynamic_update_slice", "scatter"}
-# The result has elements of each operand.
-MIXTURES = {"select_n", "concatenate", "stack"}
-_OPAQUE = re.compile("attention|matmul|ffi_call|pallas_call|callback|custom_partitioning")
-_ARITHMETIC = {
-    **dict.fromkeys(("reduce_sum", "cumsum"), "sum"),
-    **dict.fromkeys(("exp", "exp2"), "exponential"),
-    **{"square": "square", "integer_pow": "power", "convert_element_type": "cast"},
-}
 
 
 def name(equation: Equation) -> str:
     return equation.primitive.name
-
-
-def arithmetic(equation: Equation) -> str | None:
-    """What it is, if it is a sum, an exponential, a square, another power or a cast."""
-    operands = equation.invars
-    is_square = name(equation) == "mul" and operands[0] is operands[1]
-    if is_square or (name(equation) == "integer_pow" and equation.params["y"] == 2):
-        return "square"
-    return _ARITHMETIC.get(name(equation))
 
 
 # Programs and their equations.
@@ -77,11 +40,6 @@ def equations(program: Program) -> Sequence[Equation]:
 def has_effects(program: Program) -> bool:
     """A collective under `shard_map` lists its axis as one, but may run twice."""
     return any(type(x).__name__ != "NamedAxisEffect" for x in bare(program).effects)
-
-
-def is_worth_saving(primitive: Any, *_: Any, **__: Any) -> bool:
-    """A checkpoint's policy: matmuls, and kernels and callbacks that may hide some."""
-    return primitive.name in MATMULS or bool(_OPAQUE.search(primitive.name))
 
 
 def constants(program: Program) -> dict[Atom, Any]:
@@ -106,11 +64,6 @@ def variable_of(constant: Any) -> Atom | None:
 def zeros_like(symbolic_zero: Any) -> Any:
     """With its sharding, and the mesh axes along which it varies."""
     return ad.zeros_like_aval(symbolic_zero.aval)
-
-
-def compared(equation: Equation) -> Sequence[Atom]:
-    """The operands by which a choice is made. A sort only carries the others along."""
-    return equation.invars[: equation.params.get("num_keys", 1)]
 
 
 def bind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -222,16 +175,8 @@ def matmul_dtypes(equation: Equation) -> list[Any]:
     return list(map(dtype_of, (*equation.invars[:2], *equation.outvars)))
 
 
-def has_open_precision(equation: Equation) -> bool:
-    """Not if it asks for `HIGHEST`, or for an algorithm."""
-    precision = equation.params["precision"]
-    precisions = precision if type(precision) is tuple else [precision]
-    usual = None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.DEFAULT
-    return all(x in usual for x in precisions)
-
-
-def channels_in_a_group(convolution: Equation) -> int:
-    return _size(convolution.invars[1], convolution.params["dimension_numbers"].rhs_spec[1:2])
+def input_channels(convolution: Equation) -> int:
+    return _size(convolution.invars[0], convolution.params["dimension_numbers"].lhs_spec[1:2])
 
 
 # Equations that run programs.

@@ -20,6 +20,8 @@ simulated_platform = jax.make_user_context("cpu")
 
 # Options for `jax.jit`. Without both, a CPU's compiler drops the rounding of a matmul's result.
 KEEP_ROUNDINGS = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+# There, some layouts of a bfloat16 matmul with a float32 result fail when they run.
+CPU_LACKS_WIDENING_MATMULS = jax.__version_info__ < (0, 12, 1)
 
 
 def by_platform(

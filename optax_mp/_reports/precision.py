@@ -6,27 +6,24 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from optax_mp._autocast import graph
+from optax_mp._autocast import graph, primitives
 from optax_mp._autocast.arguments import tracing
 from optax_mp._autocast.graph import Call, Value
 from optax_mp._core import jaxprs
 from optax_mp._core.tables import Report, Table
 
 
-class _Row(NamedTuple):
+class Product(NamedTuple):
+    """A matmul or a convolution."""
+
     source: str
     kind: str
     dtypes: tuple[str, str, str]  # of the two operands and of the result
     operations: int  # a `while_loop` counts once, and a `cond` with all its branches
-
-
-class Product(_Row):
-    """A matmul or a convolution. It unpacks into the four fields above, as programs expect."""
-
-    rule: str = ""  # empty outside an autocast
-    weight: str = ""
-    scope: str = ""
-    line: str = ""
+    rule: str  # empty outside an autocast
+    weight: str
+    scope: str
+    line: str
 
 
 class Risk(NamedTuple):
@@ -40,18 +37,25 @@ def _product(found: graph.Matmul) -> Product:
     equation = found.equation
     left, right, result = (x.name for x in jaxprs.matmul_dtypes(equation))
     kind = jaxprs.MATMULS[jaxprs.name(equation)]
-    product = Product(jaxprs.source_line(equation), kind, (left, right, result), found.operations)
-    product.rule = found.marks[-1] if found.marks else ""
-    product.weight, product.scope, product.line, _ = found.names()
-    return product
+    rule, names = found.marks[-1] if found.marks else "", found.names()
+    return Product(
+        jaxprs.source_line(equation),
+        kind,
+        (left, right, result),
+        found.operations,
+        rule,
+        names.weight,
+        names.scope,
+        names.line,
+    )
 
 
 def _risk(value: Value) -> str | None:
     """What kind of risk the float16 `value` is, if any."""
-    operation = jaxprs.arithmetic(value.equation)
+    operation = primitives.arithmetic(value.equation)
     if operation == "cast":  # `jnp.sum` adds in float32, and casts the total back
         source = value.sources[0].equation
-        return "sum" if source is not None and jaxprs.arithmetic(source) == "sum" else None
+        return "sum" if source is not None and primitives.arithmetic(source) == "sum" else None
     return operation
 
 

@@ -33,7 +33,8 @@ def test_only_a_product_rounds(dtype):
     mask = np.finfo(np.float32).min
 
     def fn(x, w):
-        return jnp.where(jnp.arange(16) < 6, x @ w, mask) + jnp.arange(1000.0, 1016.0) * 1.001
+        y = jnp.where(jnp.arange(16) < 6, x @ w, mask) + jnp.arange(1000.0, 1016.0) * 1.001
+        return jnp.dot(y, jnp.eye(16), precision="highest")  # so that the first is a layer
 
     product = rounded((rounded(X, dtype) @ rounded(W, dtype)), dtype)
     expected = np.where(np.arange(16) < 6, product, mask) + np.arange(1000, 1016) * 1.001
@@ -97,6 +98,8 @@ def test_16_bit_arguments_stand_for_float32_ones():
     "product",
     [
         functools.partial(jnp.dot, precision="highest"),
+        functools.partial(jnp.dot, precision="high"),
+        functools.partial(jnp.dot, precision="tensorfloat32"),
         functools.partial(jnp.dot, precision="F32_F32_F32"),
         omp.keep_float32(jnp.dot),
         omp.autocast(jnp.dot, f32),
@@ -107,16 +110,16 @@ def test_16_bit_arguments_stand_for_float32_ones():
     ],
 )
 def test_the_users_word_stands(product):
-    def loss(w):
-        return jnp.sin(product(X, w)).sum()
+    def loss(w, x):
+        return jnp.tanh(product(x, w)).sum()
 
-    expected = jax.value_and_grad(loss)(W)
+    expected = jax.value_and_grad(loss)(W, X)
     for fn in (
         jax.value_and_grad(omp.autocast(loss)),
         omp.autocast(jax.value_and_grad(loss)),
         jax.value_and_grad(omp.autocast(omp.autocast(loss))),
     ):
-        chex.assert_trees_all_close(fn(W), expected, rtol=1e-5, atol=1e-6)
+        chex.assert_trees_all_close(fn(W, X), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_float64_is_untouched():
@@ -181,8 +184,8 @@ def test_it_goes_through_on_either_side(nest):
     assert shares(nest(omp.autocast(layer)), X, W)[1] < (
         0.7 if nest in (NESTS["scan"], NESTS["twice"]) else 1e-9
     )
-    inside = omp.autocast(jax.grad(lambda w: nest(layer)(X, w).sum()))
-    assert omp.precision_report(inside, W).share(f32) == 0
+    inside = omp.autocast(jax.grad(lambda w, x: (nest(layer)(x, w) ** 2).sum()))
+    assert omp.precision_report(inside, W, X).share(f32) == 0
 
 
 @settings(max_examples=15)
@@ -227,12 +230,13 @@ def test_a_checkpoints_policy_is_kept():
 def test_what_it_cannot_enter_stays_float32_and_shows():
     def fn(x, w):
         seen = jax.pure_callback(lambda y: y * (y.dtype == np.float32), jax.typeof(x), x @ w)
-        return lax.custom_linear_solve(lambda v: w @ v, seen[0], lambda _, v: w.T @ v)
+        return lax.custom_linear_solve(lambda v: w @ v, (seen @ w)[0], lambda _, v: w.T @ v)
 
     assert 1e-5 < distance(omp.autocast(fn)(X, W), fn(X, W)) < 1e-2
     report = omp.precision_report(omp.autocast(fn), X, W)
     assert {(x.rule, x.dtypes[0]) for x in report.products} == {
-        ("ordinary", "bfloat16"),
+        ("layer", "bfloat16"),
+        ("angle or solve", "float32"),
         ("not entered", "float32"),
     }
 
@@ -242,7 +246,7 @@ def test_arguments_and_results_of_any_kind_and_one_trace():
 
     def fn(params, *, act, train):
         traces.append(train)
-        return act(X @ params["w"]).sum(), {"name": params["name"], "n": params["n"] + 1}
+        return act(params["w"] @ params["w"]).sum(), {"name": params["name"], "n": params["n"] + 1}
 
     cast = omp.autocast(fn)
     step = jax.jit(
@@ -260,10 +264,10 @@ def test_arguments_and_results_of_any_kind_and_one_trace():
 @pytest.mark.parametrize("weights", [f16, f32])
 def test_an_overflow_in_a_product_reaches_the_check(weights):
     tx = omp.mixed_precision(optax.sgd(1.0), loss_scale=omp.dynamic_loss_scale(2**16))
-    params, loss = W.astype(weights), omp.autocast(lambda w: (X @ w).sum(), f16)
+    params, loss = W.astype(weights), omp.autocast(lambda w, x: (x @ w).sum(), f16)
     state = tx.init(params)
     updates, state = tx.update(
-        jax.grad(lambda w: omp.scale_gradient(loss(w), state))(params), state, params
+        jax.grad(lambda w: omp.scale_gradient(loss(w, X), state))(params), state, params
     )
     assert omp.stats(state)["skipped"]
     assert not updates.any()

@@ -55,10 +55,11 @@ def with_an_integer_result(w, x):
     return product(x, w)[0]
 
 
+FROZEN = X.astype(f16)
 LOSSES = {
-    "a constant": lambda w, x: closing_over(X, w),
+    "a constant": lambda w, x: closing_over(FROZEN, w),
     "an argument": lambda w, x: closing_over(x, w),
-    "a computed value": lambda w, x: closing_over(layer(x, W), w),
+    "a computed value": lambda w, x: closing_over(layer(x, x[:16] / 4), w),
     "a jvp": lambda w, x: closing_over_in_a_jvp(jnp.sin(x), w),
     "a rule alone": lambda w, x: reversing_by(x.std(), x @ w),
     "equinox": filtered,
@@ -73,7 +74,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_gradient_is_float32s_to_rounding(name, outside):
     def loss(w, x):
-        return jnp.sin(LOSSES[name](w, x)).sum()
+        return jnp.tanh(LOSSES[name](w, x)).sum()
 
     gradient = jax.grad(omp.autocast(loss, f16))
     if name in ("an argument", "a computed value") and jax.__version_info__ >= (0, 12):
@@ -116,7 +117,7 @@ def test_jaxs_upgrade_flags(flag, nest):
             return jax.nn.softmax(nested(x, w)) * x
 
         assert [x.rule for x in omp.precision_report(omp.autocast(fn), X, W).products] == [
-            "before a choice"
+            "softmax or top-k"
         ]
         check_against_float32(fn, [f16])
 

@@ -15,6 +15,7 @@ from tests.autocast.test_autocast import layer, with_vjp
 from tests.helpers import apply, bf16, distance, f16, f32, random_tree, rounding_jit
 
 X = np.random.default_rng(0).normal(size=(4, 16, 32)).astype(np.float32)
+FROZEN = X.astype(bf16)  # closed over in float32, it would be a constant
 KEY = jax.random.key(0)
 TX = omp.mixed_precision(optax.adam(0.03), loss_scale=omp.dynamic_loss_scale(256))
 each_dtype = pytest.mark.parametrize("dtype", [bf16, f16])
@@ -40,12 +41,12 @@ def linen():
 
 def equinox():
     params, static = eqx.partition(eqx.nn.MLP(32, 32, 64, 1, key=KEY), eqx.is_array)
-    return params, lambda params: error(jax.vmap(jax.vmap(eqx.combine(params, static)))(X))
+    return params, lambda params: error(jax.vmap(jax.vmap(eqx.combine(params, static)))(FROZEN))
 
 
 def attention():
     def loss(params):
-        heads = with_vjp(layer)(X, params["in"] / 6).reshape(4, 16, 2, 16)
+        heads = with_vjp(layer)(FROZEN, params["in"] / 6).reshape(4, 16, 2, 16)
         mixed = jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(X.shape)
         return error((X + mixed) @ params["out"] / 6)
 
@@ -112,3 +113,38 @@ def test_nnx_keeps_its_batch_statistics_and_random_streams(dtype):
     losses = [step(net, optimizer) for _ in range(40)]
     assert losses[-1] < 0.3 * losses[0]
     assert (net.drop.rngs.count[...], net.conv.kernel.dtype) == (42, dtype)
+
+
+def equinox_classifier():
+    return eqx.nn.MLP(32, 16, 64, 1, key=KEY), lambda net, x: jax.vmap(net)(x.reshape(-1, 32))
+
+
+def equinox_attention():
+    net = eqx.nn.MultiheadAttention(2, 32, key=KEY)
+    return net, lambda net, x: jax.vmap(net)(x, x, x)
+
+
+def linen_attention():
+    net = nn.Sequential([nn.MultiHeadAttention(2), nn.Dense(16)])
+    return net.init(KEY, X), net.apply
+
+
+def nnx_attention():
+    return nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0)), lambda net, x: net(x)
+
+
+@pytest.mark.usual_codegen
+@pytest.mark.parametrize("options", [{}, {"reduce_dtype": f32}])
+@pytest.mark.parametrize(
+    "model", [equinox_classifier, equinox_attention, linen_attention, nnx_attention]
+)
+def test_each_frameworks_layouts_run_with_the_compilers_defaults(model, options):
+    net, apply_fn = model()
+
+    def loss(net, x):
+        return jax.nn.log_softmax(apply_fn(net, x))[..., 0].mean()
+
+    gradients = [
+        eqx.filter_jit(eqx.filter_grad(fn))(net, X) for fn in (omp.autocast(loss, **options), loss)
+    ]
+    assert distance(*gradients) < 0.03

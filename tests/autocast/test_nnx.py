@@ -139,3 +139,20 @@ def test_changing_a_closed_over_module_is_refused_with_the_remedy():
     net = Net()
     with pytest.raises(errors.TraceContextError, match="Pass the object as an argument"):
         omp.autocast(lambda x: net(x))(X)
+
+
+@pytest.mark.parametrize("kind", ["ref", "hijax"])
+def test_variables_that_are_refs_keep_their_values_and_their_changes(kind):
+    with nnx.var_defaults(**{kind: True}):
+        norm = nnx.BatchNorm(4, momentum=0.5, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        y = omp.autocast(lambda norm, x: norm(x))(norm, jnp.full((3, 4), 2.0))
+    assert not y.any()
+    assert norm.scale[...].tolist() == norm.mean[...].tolist() == [1] * 4
+    assert getattr(norm.mean, kind)
+
+
+def test_a_16_bit_ref_is_refused():
+    mean_square = omp.autocast(lambda ref: jnp.mean(ref[...] ** 2), jnp.float16)
+    assert mean_square(jax.new_ref(jnp.full(4, 300.0))) == 90000
+    with pytest.raises(TypeError, match=r"float16 jax.Ref.*ref\[...\]"):
+        mean_square(jax.new_ref(jnp.full(4, 300, jnp.float16)))

@@ -34,14 +34,13 @@ HEAD_LINE = f"test_patterns.py:{model.__code__.co_firstlineno + 7}"
 def test_the_report_has_each_products_names_and_rule():
     report = omp.precision_report(omp.autocast(model), PARAMS, X)
     assert [(x.weight, x.scope, x.rule) for x in report.products] == [
-        ("blocks/up", "mlp", "ordinary"),
-        ("blocks/down", "", "ordinary"),
-        ("head", "", "before a choice"),
+        ("blocks/up", "mlp", "layer"),
+        ("blocks/down", "", "layer"),
+        ("head", "", "softmax or top-k"),
     ]
     assert report.products[2].line == HEAD_LINE
-    assert re.search(rf"{HEAD_LINE} +head +product .* before a choice +20.0%", str(report))
-    _source, kind, _dtypes, operations = report.products[2]
-    assert (kind, operations) == ("product", 2 * 20 * 16 * 16)
+    assert re.search(rf"{HEAD_LINE} +head +product .* softmax or top-k +20.0%", str(report))
+    assert (report.products[2].kind, report.products[2].operations) == ("product", 2 * 20 * 16 * 16)
 
 
 @pytest.mark.parametrize(
@@ -86,13 +85,14 @@ class Nnx(nnx.Module):
 
 
 def test_each_frameworks_own_names():
-    variables, second = Linen().init(jax.random.key(0), X), ["ordinary", "keep"]
+    variables, second = Linen().init(jax.random.key(0), X), ["layer", "keep"]
     assert rules(Linen().apply, variables, X, keep="^params/router/kernel$") == second
-    assert rules(lambda x: Linen().apply(variables, x), X, keep="Linen/router") == second
+    frozen = omp.cast(variables, jnp.bfloat16)
+    assert rules(lambda x: Linen().apply(frozen, x), X, keep="Linen/router") == second
     assert rules(Nnx(), X, keep="^router/kernel$") == second
     assert rules(lambda x, net: net(x), X, Nnx(), keep="^router/kernel$") == second
     mlp = eqx.nn.MLP(16, 16, 16, 1, key=jax.random.key(0))
-    assert rules(mlp, X[0], keep="^layers/0/weight$") == second[::-1]
+    assert rules(mlp, X[0], keep="^layers/0/weight$") == ["keep", "last"]
     assert omp.precision_report(mlp, X[0]).products[0].weight == "layers/0/weight"
 
 
@@ -116,17 +116,39 @@ def test_a_kept_weight_is_kept_in_its_custom_derivative(product):
 
 
 def test_a_scope_that_only_contains_the_word_is_not_kept():
-    assert rules(jax.named_scope("do_not_keep_float32_here")(jnp.dot), X, W) == ["ordinary"]
+    assert rules(jax.named_scope("do_not_keep_float32_here")(jnp.dot), X, W) == ["last"]
 
 
 @pytest.mark.parametrize("argument", ["keep", "lower"])
-def test_a_pattern_that_matches_nothing_warns_with_the_nearest_names(argument):
+def test_a_pattern_that_matches_nothing_is_refused_with_the_nearest_names(argument):
     cast = omp.autocast(model, **{argument: ["head", "dwon"]})
-    with pytest.warns(
-        omp.MixedPrecisionWarning, match=rf"{argument}.*'dwon'.*\['blocks/down'"
-    ) as w:
+    with pytest.raises(ValueError, match=rf"{argument}.*'dwon'.*\['blocks/down'"):
         jax.eval_shape(cast, PARAMS, X)
-    assert [x.filename for x in w] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda p: p["gain"] * p["kernel"] / jnp.linalg.norm(p["kernel"], axis=0),
+        lambda p: p["kernel"].astype(jnp.int8) * p["gain"],
+    ],
+)
+def test_a_computed_weight_is_named_by_its_array(weight):
+    params = {"gain": jnp.ones(16), "kernel": W}
+    report = omp.precision_report(lambda p, x: x @ weight(p), params, X)
+    assert report.products[0].weight == "kernel"
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint])
+def test_a_kept_layers_derivatives_follow_it_and_no_other_layers(wrap):
+    def loss(params, x):
+        for w in params.values():
+            x = wrap(lambda x, w: jnp.tanh(x @ w))(x, w)
+        return x.sum()
+
+    params = {f"layer_{i:02}": W for i in range(12)}
+    cast = omp.autocast(jax.grad(loss, (0, 1)), keep="layer_03")
+    assert omp.precision_report(cast, params, X).share(jnp.float32) == pytest.approx(1 / 12)
 
 
 @pytest.mark.parametrize("argument", ["keep", "lower"])

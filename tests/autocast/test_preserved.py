@@ -14,6 +14,7 @@ from tests.autocast.test_autocast import W, X
 from tests.helpers import assert_same_bits, bf16, f16, f32
 
 CACHE, NEW = jnp.stack([X, -X]).astype(bf16), 1.001 * X[:1]
+FROZEN = W.astype(bf16)
 
 
 def write(layer, new):
@@ -56,7 +57,7 @@ def test_a_cache_keeps_its_dtype_and_is_updated_in_16_bits(update):
     "fn",
     [
         lambda x: 1.001 * x,
-        lambda x: x @ W,
+        lambda x: x @ FROZEN,
         lambda x: x.at[0].add(0.001),
         lambda x: lax.fori_loop(0, 3, lambda _, x: 1.001 * x, x),
         lambda x: lax.cond(x[0, 0, 0] < 9, lambda: 1.001 * x, lambda: x),
@@ -88,3 +89,9 @@ def test_an_nnx_cache_is_updated_in_16_bits():
     assert not updates_in_float32(nnx.jit(cast).lower(cache, NEW))
     cast(cache, NEW)
     chex.assert_trees_all_equal(cache[...], CACHE.at[:, 3].set(NEW.astype(bf16)))
+
+
+def test_a_constant_beyond_the_dtype_keeps_its_result_in_float32():
+    masked = omp.autocast(lambda x, m: jnp.where(m, x, -1e9), preserve_dtypes=True)
+    assert masked(jnp.ones(2, jnp.float16), jnp.array([True, False])).tolist() == [1, -1e9]
+    assert masked(jnp.ones(2, jnp.bfloat16), jnp.array([True, False])).dtype == jnp.bfloat16

@@ -19,7 +19,7 @@ def own_matmul(x, w):
 own_matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (g @ r[1].T, r[0].T @ g))
 MATMULS = {
     "plain": jnp.dot,
-    "before a choice": lambda x, w: jax.nn.softmax(x @ w),
+    "softmax or top-k": lambda x, w: jax.nn.softmax(x @ w),
     "convolution": lambda x, w: lax.conv(x.T[None], w[..., None], (1,), "SAME")[0].T,
     "ragged": lambda x, w: lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([20, 12])),
     "custom_vjp": own_matmul,
@@ -28,7 +28,7 @@ MATMULS = {
 
 def scanned(matmul, around=lambda body: body):
     def layer(x, w):
-        return jnp.sin(jnp.tanh(jnp.exp(matmul(x, w) / 8) * x) * x), None
+        return jax.nn.sigmoid(jnp.tanh(jnp.exp(matmul(x, w) / 8) * x) * x), None
 
     return lambda stack, x: lax.scan(around(layer), x, stack)[0].sum()
 
@@ -88,3 +88,56 @@ def test_reduce_dtype_gives_every_matmul_16_bit_inputs_and_a_float32_result(matm
 def test_a_reduce_dtype_that_is_neither_is_refused():
     with pytest.raises(ValueError, match="None, float32 or bfloat16, but got float16"):
         omp.autocast(jnp.dot, bf16, reduce_dtype=f16)
+
+
+def saved_for(fn, *args):
+    return jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(fn, *args)[1]))
+
+
+def into_a_buffer(w, x):
+    def step(h, t):
+        return h.at[t + 1].set(jnp.tanh(h[t] @ w)), None
+
+    return lax.scan(step, jnp.zeros((101, *x.shape)).at[0].set(x), jnp.arange(100))[0].sum()
+
+
+def linear(w, x):
+    return lax.scan(lambda h, _: (h @ w, None), x, length=100)[0].sum()
+
+
+def beside_a_large_carry(w, x):
+    def step(carry, _):
+        h, history = carry
+        return (jnp.tanh((h + history.mean(0)) @ w), 0.9 * history + h), None
+
+    return lax.scan(step, (x, jnp.zeros((64, *x.shape))), length=100)[0][0].sum()
+
+
+@pytest.mark.parametrize("loss", [into_a_buffer, linear, beside_a_large_carry])
+def test_it_never_saves_more(loss):
+    with_it, without = (
+        sum(x.size * x.dtype.itemsize for x in saved)
+        for flag in (True, False)
+        for saved in [saved_for(omp.autocast(loss, recompute=flag), STACK[0], X)]
+    )
+    assert with_it <= without
+
+
+def test_a_loop_over_chunks_of_logits_saves_none():
+    def loss(head, chunks):
+        return lax.map(lambda h: jax.nn.logsumexp(h @ head, -1).sum(), chunks).sum()
+
+    saved = saved_for(omp.autocast(loss), jnp.ones((16, 512)), jnp.ones((8, 32, 16)))
+    assert max(x.size for x in saved) < 8 * 32 * 512
+
+
+def test_a_rule_that_calls_its_function_runs_no_matmul_twice():
+    product = jax.custom_jvp(lambda x, w: x @ w)
+    product.defjvp(lambda p, t: (product(*p), t[0] @ p[1] + p[0] @ t[1]))
+    gradient = jax.grad(omp.autocast(scanned(product)), (0, 1))
+    assert len(omp.precision_report(gradient, STACK, X).products) == 3
+
+
+def test_a_stateful_random_number_is_drawn_once():
+    loss = scanned(lambda x, w: (x @ w) * lax.rng_uniform(0.0, 1.0, (32, 16)))
+    assert str(jax.make_jaxpr(jax.grad(omp.autocast(loss)))(STACK, X)).count("rng_uniform") == 1

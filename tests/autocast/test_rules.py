@@ -51,7 +51,7 @@ IN_FLOAT32 = {
     rotary: (10000.0 ** -np.linspace(0, 1, 32), "thin"),
     displacement: ([[1.001, 0.002], [-0.001, 0.999], [0.3, -0.2]], "thin"),
     dice: (RNG.uniform(0.9, 1, (2, 512 * 512)), "thin"),
-    local_variance: (RNG.normal(0.8, 0.02, (1, 3, 32, 32)), "fixed filter"),
+    local_variance: (RNG.normal(0.8, 0.02, (1, 3, 32, 32)), "thin"),
 }
 
 
@@ -75,10 +75,10 @@ def test_positions_coordinates_and_statistics_are_float32s(fn, dtype):
     ("rows", "terms", "columns", "rule"),
     [
         (64, 15, 64, "thin"),
-        (64, 16, 64, "ordinary"),
+        (64, 16, 64, "last"),
         (15, 64, 15, "thin"),
-        (1, 64, 16, "ordinary"),
-        (16, 64, 1, "ordinary"),
+        (1, 64, 16, "last"),
+        (16, 64, 1, "last"),
     ],
 )
 def test_where_thin_ends(rows, terms, columns, rule):
@@ -89,19 +89,22 @@ def test_where_thin_ends(rows, terms, columns, rule):
 
 def test_a_symbolic_size_counts_as_large():
     shape = jax.export.symbolic_shape("b, 32")
-    cast = jax.jit(omp.autocast(lambda x: x @ jnp.ones((32, 4))))
-    exported = jax.export.export(cast)(jax.ShapeDtypeStruct(shape, f32))
-    assert (exported.call(jnp.full((2, 32), 1.001)) == 32).all()
+    cast, w = jax.jit(omp.autocast(jnp.dot)), jnp.ones((32, 4))
+    exported = jax.export.export(cast)(jax.ShapeDtypeStruct(shape, f32), w)
+    assert (exported.call(jnp.full((2, 32), 1.001), w) == 32).all()
 
 
-def test_a_learnt_or_a_many_channelled_filter_is_ordinary():
+@pytest.mark.filterwarnings("ignore:autocast leaves")
+def test_a_convolution_is_a_layer_from_16_channels_on_if_its_kernel_is_variable():
     def depthwise(x, kernel):
-        return lax.conv_general_dilated(x, 2 * kernel, (1, 1), "SAME", feature_group_count=3)
+        return lax.conv_general_dilated(
+            x, 2 * kernel, (1, 1), "SAME", feature_group_count=len(kernel)
+        )
 
-    x, kernel = jnp.ones((1, 3, 8, 8)), jnp.ones((3, 1, 3, 3))
-    assert rules(jax.jit(depthwise), x, kernel) == ["ordinary"]
-    assert rules(lambda x: jax.jit(depthwise)(x, kernel), x) == ["fixed filter"]
-    assert rules(lambda x: lax.conv(x, jnp.ones((3, 3, 3, 3)), (1, 1), "SAME"), x) == ["ordinary"]
+    x, kernel = jnp.ones((1, 16, 8, 8)), jnp.ones((16, 1, 3, 3))
+    assert rules(jax.jit(depthwise), x, kernel) == ["last"]
+    assert rules(depthwise, x[:, :15], kernel[:15]) == ["thin"]
+    assert rules(lambda x: jax.jit(depthwise)(x, kernel), x) == ["constant operand"]
 
 
 def test_a_router_picks_float32s_experts():
@@ -152,17 +155,17 @@ def pooled(y):
         (lambda y: jax.nn.logsumexp(jnp.where(y > 0, 50 * jnp.tanh(y.T.T), 0)[::2]), True),
         (jax.nn.relu, False),
         (pooled, False),
-        (lambda y: pooled(y).max(), False),
-        (lambda y: y.sum(0).argmax(), False),
+        (lambda y: pooled(y).max(), True),
+        (lambda y: y.sum(0).argmax(), True),
         (lambda y: lax.sort((X, y), num_keys=1), False),
     ],
 )
 def test_what_counts_as_a_choice(use, is_choice):
-    assert rules(lambda x, w: use(x @ w), X, W) == ["before a choice" if is_choice else "ordinary"]
+    assert rules(lambda x, w: use(x @ w), X, W) == ["softmax or top-k" if is_choice else "last"]
 
 
 def test_another_product_lies_between():
-    assert rules(lambda x, w: (layer(x, w) @ w).max(), X, W) == ["ordinary", "before a choice"]
+    assert rules(lambda x, w: (layer(x, w) @ w).max(), X, W) == ["layer", "softmax or top-k"]
 
 
 THROUGH = {name: NESTS[name] for name in NESTS if name not in ("scan", "twice")}
@@ -179,7 +182,7 @@ def test_the_rules_see_into_and_out_of_inner_programs(nest):
         return nest(lambda y, _: jax.nn.softmax(y))(x @ w, w)
 
     for fn in (choice_outside, choice_inside):
-        assert rules(fn, X, W) == ["before a choice"]
+        assert rules(fn, X, W) == ["softmax or top-k"]
         value_and_grad = jax.value_and_grad(lambda w, fn=fn: omp.autocast(fn)(X, w)[0, 0])
         forward = omp.precision_report(value_and_grad, W).products[0]
         assert forward.dtypes == ("bfloat16", "bfloat16", "float32")
@@ -192,13 +195,13 @@ def test_a_choice_in_the_loops_next_step():
     def tested(x, w):
         return lax.while_loop(lambda x: x.max() < 9, lambda x: x @ w, x)
 
-    assert rules(scanned, X, W) == rules(tested, X, W) == ["before a choice"]
+    assert rules(scanned, X, W) == rules(tested, X, W) == ["softmax or top-k"]
 
 
 def test_one_program_is_treated_by_where_it_is_called():
     shared = jax.jit(layer)
     found = rules(lambda x, w: shared(x, w) + shared(x, w).max() + shared(x, w), X, W)
-    assert found == ["ordinary", "before a choice", "ordinary"]
+    assert found == ["last", "softmax or top-k", "last"]
 
 
 @jax.custom_vjp
@@ -212,7 +215,7 @@ handwritten.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (g @ saved[1].
 @pytest.mark.parametrize("product", [jnp.dot, with_jvp(jnp.dot), with_vjp(jnp.dot), handwritten])
 def test_a_thin_products_derivatives_are_float32_wherever_they_are_taken(product):
     def loss(x, w):
-        return jnp.sin(product(x, w)).sum()
+        return jnp.tanh(product(x, w)).sum()
 
     args = X[:, :3], W[:3]
     expected = jax.grad(loss, (0, 1))(*args)
@@ -231,19 +234,19 @@ def test_a_thin_products_derivatives_are_float32_wherever_they_are_taken(product
     ],
 )
 def test_a_shared_weights_gradient_is_summed_in_float32(product):
-    def unrolled(w):
-        return sum(product(jnp.ones((1, 16)), w).sum() for _ in range(320))
+    def unrolled(w, x):
+        return sum(product(x, w).sum() for _ in range(320))
 
-    gradient = jax.grad(omp.autocast(unrolled))(jnp.ones((16, 16), bf16))
+    gradient = jax.grad(omp.autocast(unrolled))(jnp.ones((16, 16), bf16), jnp.ones((1, 16)))
     assert (gradient == 320).all()  # a sum in bfloat16 stops at 256
 
 
 def test_a_shared_results_gradient_is_summed_in_float32():
-    def unrolled(x):
-        hidden = x @ jnp.eye(16)
-        return sum((hidden @ jnp.eye(16)).sum() for _ in range(320))
+    def unrolled(x, w):
+        hidden = x @ w
+        return sum((hidden @ w).sum() for _ in range(320))
 
-    assert (jax.grad(omp.autocast(unrolled))(jnp.ones(16)) == 320).all()
+    assert (jax.grad(omp.autocast(unrolled))(jnp.ones((2, 16)), jnp.eye(16)) == 320).all()
 
 
 FROZEN = W.astype(bf16)

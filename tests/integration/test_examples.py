@@ -51,9 +51,10 @@ def test_each_chain_trains_the_transformer_in_float16(name):
 
 def test_the_plain_chain_ends_with_the_wrappers_weights_through_overflows():
     corpus, scaler = data.Corpus.of_bytes(), omp.dynamic_loss_scale(2**20, growth_interval=4)
+    clip = optax.clip_by_global_norm(1.0)  # ours would sum in another order inside the wrapper
     chains = [
-        optax.chain(scaler, CLIP, omp.fp32_master(omp.adamw(1e-2))),
-        omp.mixed_precision(optax.chain(CLIP, omp.adamw(1e-2)), loss_scale=scaler),
+        optax.chain(scaler, clip, omp.fp32_master(omp.adamw(1e-2))),
+        omp.mixed_precision(optax.chain(clip, omp.adamw(1e-2)), loss_scale=scaler),
     ]
     plain, wrapped = (
         training.Trainer(tx, model.loss_function(SIZE), corpus.validation(1)).train(

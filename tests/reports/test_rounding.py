@@ -1,4 +1,5 @@
 import functools
+import itertools
 import math
 import re
 import time
@@ -15,6 +16,7 @@ from jax import lax
 
 import optax_mp as omp
 from optax_mp._reports.rounding import progress
+from optax_mp._reports.rounding.runs import Runs
 from tests.autocast.test_rules import THROUGH
 from tests.helpers import arr, assert_same_bits, bf16, distance, f16, random_tree, rounding_jit
 
@@ -77,7 +79,7 @@ def test_the_ranges_are_those_on_paper():
     report = omp.rounding_report(omp.autocast(jnp.dot, f16), x, 3 * jnp.eye(16))
     (row,) = report.groups
     assert (row.greatest_input, row.greatest_result) == (3, 6)
-    assert row.underflow == pytest.approx(32 / (256 + 16 + 256))
+    assert row.underflow == pytest.approx(16 / (256 + 16 + 256))  # the result is in float32
     (axes,) = report.plot().axes
     assert [x.get_text() for x in axes.get_yticklabels()] == [row.name]
     assert "<table>" in report._repr_html_()
@@ -113,7 +115,7 @@ def test_it_finds_planted_faults_wherever_they_lie(plan, gradients):
         for name, (_, nests) in zip(names, plan):
             product = functools.reduce(lambda fn, nest: THROUGH[nest](fn), nests, jnp.dot)
             x = normed(product(x, params[name]))
-        return x
+        return jnp.dot(x, jnp.eye(16), precision="highest")  # so that none of those is the last
 
     gradients &= not any("loop" in nests for _, nests in plan)  # no reverse mode there
     report = omp.rounding_report(omp.autocast(program, f16), params, X, gradients=gradients)
@@ -140,8 +142,8 @@ def test_a_fault_in_a_handwritten_derivative_shows_only_with_gradients():
 
 def test_a_product_without_a_weight_is_named_by_its_scope_or_line():
     def gram(x):
-        y = 100 * jnp.sin(x)
-        return normed(y.T @ y)
+        y = 100 * jnp.cumsum(x, 0)
+        return jnp.dot(normed(y.T @ y), jnp.eye(16), precision="highest")
 
     report = omp.rounding_report(omp.autocast(gram, f16), X)
     assert re.fullmatch(r"test_rounding\.py:\d+", report.groups[0].name)
@@ -227,7 +229,7 @@ DOT = omp.autocast(lambda x: x @ x.T)
         (DOT, jax.ShapeDtypeStruct(X.shape, X.dtype), {}, "shapes without values"),
         (omp.autocast(jnp.argmax), X, {}, "no floating-point array"),
         (DOT, X.at[0, 0].set(jnp.nan), {}, "result is not finite in float32 either"),
-        (omp.autocast(jnp.linalg.norm), 0 * X, {"gradients": True}, "gradient is not finite"),
+        (omp.autocast(jnp.linalg.norm), 0 * X, {"gradients": True}, "gradient of x is not finite"),
         (omp.autocast(jnp.sin), jnp.arange(3), {"gradients": True}, "weights first"),
         (DOT, X, {"tolerance": 0}, "tolerance must be positive"),
     ],
@@ -235,3 +237,79 @@ DOT = omp.autocast(lambda x: x @ x.T)
 def test_mistakes_get_their_cause_and_remedy(fn, x, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         omp.rounding_report(fn, x, **options)
+
+
+def cancelling(params, x):
+    """Small differences of large terms, which bfloat16 gets wrong by far."""
+    return (x + 100) @ (params["w"] - params["w"].mean(0))
+
+
+CANCELLING = (
+    {"w": jax.random.normal(jax.random.key(0), (64, 64))},
+    jax.random.normal(jax.random.key(1), (32, 64)),
+)
+
+
+@pytest.mark.parametrize(
+    ("fn", "worst"),
+    [
+        (lambda p, x: jnp.where(jnp.arange(64) < 20, cancelling(p, x), -1e9), "the result"),
+        (lambda p, x: cancelling(p, x) + jnp.where(jnp.arange(64) < 20, 0, -1e9), "the result"),
+        (lambda p, x: jnp.where(jnp.arange(64) < 20, cancelling(p, x), -jnp.inf), "the result"),
+        (lambda p, x: (cancelling(p, x) / 1e4, jnp.float32(4096)), "the result 0"),
+        (omp.autocast(cancelling), "the result"),
+    ],
+)
+def test_nothing_large_or_inside_hides_an_error(fn, worst):
+    report = omp.rounding_report(omp.autocast(fn), *CANCELLING)
+    assert report.error > 0.1
+    assert report.worst == worst
+
+
+def test_only_the_first_scalar_is_the_loss():
+    def loss(params, x):
+        return 1e-9 * (x @ params["w"]).sum(), {"norm": jnp.linalg.norm(params["w"])}
+
+    report = omp.rounding_report(omp.autocast(loss, jnp.float16), *CANCELLING, gradients=True)
+    assert (report.error, report.worst) == (1, "the gradient of w")
+
+
+def test_a_small_leafs_gradient_is_judged_alone_and_one_that_is_zero_is_not():
+    def loss(params, x):
+        logits = x @ params["head"] + params["unseen"]
+        return (
+            jax.nn.log_softmax(logits)[:, 0].sum()
+            + (cancelling(params, x)[0] * params["gain"]).sum() / 1e3
+        )
+
+    params = CANCELLING[0] | {"gain": jnp.ones(64), "head": jnp.eye(64), "unseen": jnp.ones(())}
+    report = omp.rounding_report(omp.autocast(loss), params, CANCELLING[1], gradients=True)
+    assert report.worst == "the gradient of gain"
+    assert report.error > 0.1 > 0.01 > report.error_with_keep
+
+
+def test_like_matmuls_without_a_weight_are_kept_apart():
+    def fn(params, x):
+        h, total = x @ params["identity"], 0
+        for offset in (0, 100, 0):
+            total += (h + offset) @ (h - h.mean(0))
+        return total
+
+    x = jax.random.normal(jax.random.key(0), (64, 64))
+    report = omp.rounding_report(omp.autocast(fn), {"identity": jnp.eye(64)}, x)
+    assert report.keep == [r"^\#1$"]
+
+
+def test_an_interrupt_keeps_what_was_found(monkeypatch):
+    trial, calls = Runs.error_with_lowered, itertools.count()
+
+    def interrupted(runs, lowered):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return trial(runs, lowered)
+
+    monkeypatch.setattr(Runs, "error_with_lowered", interrupted)
+    report = omp.rounding_report(omp.autocast(cancelling), *CANCELLING)
+    assert report.interrupted
+    assert report.groups[0].error == report.error > 0.1
+    assert "interrupted" in str(report)

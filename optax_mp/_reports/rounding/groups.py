@@ -59,7 +59,7 @@ class Catalogue:
         keys: dict[str, tuple] = {}
         for names, matmul in matmuls.items():
             # The name that selects the fewest others. A weight wins a tie: it outlives an edit.
-            own = filter(None, (names.weight, names.scope, names.line))
+            own = filter(None, (names.weight, names.scope, names.line, names.number))
             name = min(own, key=lambda x: len(self._called[x]))
             outline = name if name == names.line else tuple(_NUMBER.split(name)[::2])
             key = keys.setdefault(name, (outline, names.line, jaxprs.sides(matmul.equation)))
@@ -75,6 +75,8 @@ class Catalogue:
         Flax numbers all dense layers in one row, so several groups can be "Dense_*". Each is then
         named after its first member.
         """
+        if group.wildcard.startswith("#"):  # a number alone tells a reader nothing
+            return f"{min(group.matmuls).line} {', '.join(list(group.members)[:2])}"
         if self._wildcards[group.wildcard] == 1:
             return group.wildcard
         return f"{next(iter(group.members))}, …"

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from optax_mp._reports.range_plot import shade_limits
-from optax_mp._reports.rounding.result import Row
+from optax_mp._reports.rounding.rows import Row
 
 
 def draw(groups: list[Row], dtype: np.dtype, total: int) -> Figure:

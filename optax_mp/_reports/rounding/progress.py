@@ -3,8 +3,10 @@
 import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _SECONDS = 2
 
 
@@ -13,11 +15,22 @@ class Progress:
 
     def __init__(self, title: str) -> None:
         self._title, self._doing = title, ""
+        self._seconds_a_run: float | None = None
         self._done = threading.Event()
         self._writer = threading.Thread(target=self._write, daemon=True)
 
-    def show(self, doing: str) -> None:
+    def show(self, doing: str, runs_left: int | None = None) -> None:
+        if runs_left is not None and self._seconds_a_run is not None:
+            doing += f", about {runs_left * self._seconds_a_run:.0f} s left"
         self._doing = doing
+
+    def counting(self, runs: Sequence[T], what: str) -> Iterator[T]:
+        """Times the caller's work on each, to tell how long the rest will take."""
+        start = time.monotonic()
+        for done, run in enumerate(runs):
+            self.show(f"{what} {done + 1} of {len(runs)}", len(runs) - done)
+            yield run
+            self._seconds_a_run = (time.monotonic() - start) / (done + 1)
 
     def _write(self) -> None:
         start, width = time.monotonic(), 0

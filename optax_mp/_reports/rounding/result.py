@@ -2,38 +2,15 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from optax_mp._core.tables import Report, Table
-from optax_mp._reports.rounding.runs import Ranges
+from optax_mp._reports.rounding.rows import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Row(NamedTuple):
-    """A group of like matmuls. Its magnitudes are those of the forward pass in float32."""
-
-    name: str
-    layers: int
-    kept: int  # how many of the layers `keep` selects
-    share: float
-    error: float  # with this group alone lowered
-    ranges: Ranges
-
-    @property
-    def greatest_input(self) -> float:
-        return self.ranges.inputs.greatest
-
-    @property
-    def greatest_result(self) -> float:
-        return self.ranges.results.greatest
-
-    @property
-    def underflow(self) -> float:
-        return sum(x.underflowing for x in self.ranges) / max(sum(x.count for x in self.ranges), 1)
 
 
 def _percent(error: float) -> str:
@@ -45,7 +22,9 @@ class RoundingReport(Report):
     """What `rounding_report` found.
 
     Attributes:
-        error: The results' distance from float32's, over their norm; inf if one is not finite.
+        error: The greatest distance of a result or a gradient from float32's, over its norm; inf
+            if one is not finite.
+        worst: Which one that is, such as "the gradient of norm/scale".
         keep: Patterns to add to `autocast`'s `keep`. It is empty for a sound model.
         error_with_keep: The error of a run with those patterns added.
         share_with_keep: The share of the matmuls' arithmetic that is still lowered then.
@@ -54,15 +33,18 @@ class RoundingReport(Report):
         groups: The rows, worst first. Each has its `name`, its number of `layers`, how many of them
             are `kept`, its `share` of the arithmetic, the `error` that it causes alone, its
             `greatest_input` and `greatest_result`, and the share of those that `underflow`.
+        interrupted: Whether it was cut short, so that rows or a `keep` may be missing.
     """
 
     error: float
+    worst: str
     keep: list[str]
     error_with_keep: float
     share_with_keep: float
     tolerance: float
     dtype: np.dtype
     groups: list[Row]
+    interrupted: bool
 
     def plot(self, max_groups: int = 40) -> "Figure":
         """Each group's range beside the dtype's, for the worst groups. It needs matplotlib."""
@@ -71,9 +53,11 @@ class RoundingReport(Report):
         return draw(self.groups[:max_groups], self.dtype, len(self.groups))
 
     def _verdict(self) -> str:
-        error, tolerance = _percent(self.error), _percent(self.tolerance)
+        error, tolerance = f"{_percent(self.error)} in {self.worst}", _percent(self.tolerance)
         if self.error <= self.tolerance:
             return f"The error is {error}, within the tolerance of {tolerance}. Nothing to keep."
+        if self.interrupted and not self.keep:
+            return f"The error is {error}. The search for the matmuls to keep was interrupted."
         mend = (
             f"With keep={self.keep} added it is {_percent(self.error_with_keep)}, and "
             f"{self.share_with_keep:.1%} of the arithmetic stays lowered."
@@ -82,8 +66,9 @@ class RoundingReport(Report):
             return f"The error is {error}, above the tolerance of {tolerance}.\n{mend}"
         return (
             f"The error is {error}, and the tolerance of {tolerance} can't be reached.\n{mend}\n"
-            "The rest comes from what preserve_dtypes stores in 16 bits, or from float32's own "
-            "rounding. Turn that option off, or raise the tolerance."
+            "The rest comes from an inner autocast, from what preserve_dtypes stores in 16 bits, "
+            "or from float32's own rounding. Report on the first, turn the second off, or raise "
+            "the tolerance."
         )
 
     def _table(self) -> Table:
@@ -101,6 +86,6 @@ class RoundingReport(Report):
             for x in self.groups
         ]
         header = "matmuls", "layers", "share", "error alone", "max input", "max result"
-        title = f"Rounding to {self.dtype}, against float32"
+        title = f"Rounding to {self.dtype}, against float32" + ", interrupted" * self.interrupted
         table = Table(title, (*header, "underflow", "keep"), rows, self._verdict())
         return table.without_empty_columns()

@@ -1,70 +1,32 @@
 """The programs that the report compiles. Their number doesn't depend on the model."""
 
+import collections
 import dataclasses
 import functools
-import math
 import threading
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from optax_mp._autocast import matmuls
 from optax_mp._autocast.arguments import Traced
 from optax_mp._autocast.graph import Names
-from optax_mp._autocast.interpreter import Interpreter
+from optax_mp._autocast.interpreter import Interpreter, keeping_all
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision
-from optax_mp._autocast.rules import Policy, Rule
+from optax_mp._autocast.rules import Policy
 from optax_mp._core.dtypes import is_inexact, upcast
 from optax_mp._core.jaxprs import Equation
 from optax_mp._core.platforms import KEEP_ROUNDINGS
-from optax_mp._numerics import norms
+from optax_mp._reports.rounding.errors import GRADIENT, Judge, Outcome
+from optax_mp._reports.rounding.rows import Magnitudes, Ranges
 
 _jit = functools.partial(jax.jit, compiler_options=KEEP_ROUNDINGS)
-
-
-class Magnitudes(NamedTuple):
-    """Of some values in the float32 run, leaving out zeros."""
-
-    least: Any = math.inf
-    greatest: Any = 0.0
-    total: Any = 0.0
-    count: Any = 0.0
-    underflowing: Any = 0.0
-
-    @classmethod
-    def of_each_row(cls, x: jax.Array, dtype: Any) -> "Magnitudes":
-        """In one reduction, which takes no memory and compiles to one kernel."""
-        size = jnp.abs(jnp.atleast_1d(x).astype(jnp.float32))
-        is_seen = size > 0
-        underflows = is_seen & (size <= float(jnp.finfo(dtype).smallest_subnormal) / 2)
-        counts = is_seen.astype(jnp.float32), underflows.astype(jnp.float32)
-        terms = [jnp.where(is_seen, size, jnp.inf), size, size, *counts]
-        combiners = lax.min, lax.max, lax.add, lax.add, lax.add
-
-        def combined(these: list, those: list) -> list[jax.Array]:
-            return [combine(a, b) for combine, a, b in zip(combiners, these, those)]
-
-        return cls(*lax.reduce(terms, list(map(np.float32, cls())), combined, [size.ndim - 1]))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Magnitudes"]) -> "Magnitudes":
-        least, greatest, *sums = (np.concatenate(x, None, dtype=float) for x in zip(cls(), *parts))
-        return cls(float(least.min()), float(greatest.max()), *(float(x.sum()) for x in sums))
-
-
-class Ranges(NamedTuple):
-    inputs: Magnitudes = Magnitudes()
-    results: Magnitudes = Magnitudes()
-
-    @classmethod
-    def joined(cls, parts: Sequence["Ranges"]) -> "Ranges":
-        inputs, results = [x.inputs for x in parts], [x.results for x in parts]
-        return cls(Magnitudes.joined(inputs), Magnitudes.joined(results))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,10 +37,10 @@ class _Watching(Interpreter):
 
     def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
         result, dtype = matmuls.in_float32(equation, operands), self.policy.arithmetic.dtype
-        stored_in = jnp.float32 if decision.rule is Rule.BEFORE_A_CHOICE else dtype
-        inputs = [Magnitudes.of_each_row(x, dtype) for x in operands[:2]]
+        stored_in = jnp.float32 if matmuls.TREATMENTS[decision.rule].float32_result else dtype
+        inputs = [Magnitudes.of(x, dtype) for x in operands[:2]]
         record = functools.partial(self.record, decision.names)
-        jax.debug.callback(record, *inputs, Magnitudes.of_each_row(result, stored_in))
+        jax.debug.callback(record, *inputs, Magnitudes.of(result, stored_in))
         return result
 
 
@@ -103,47 +65,56 @@ class _Switching(Interpreter):
         return either(jax.pure_callback(ask, jax.ShapeDtypeStruct((), bool)), *operands)
 
 
-class Outcome(NamedTuple):
-    results: list[jax.Array]
-    gradients: list[jax.Array]
-
-
-def _cotangents(results: list[jax.Array]) -> list[jax.Array]:
-    """Scalar results are losses. With none, each element gets a fixed random weight."""
-    if any(x.ndim == 0 for x in results):
-        return [jnp.full_like(x, x.ndim == 0) for x in results]
+def _cotangents(results: Outcome) -> Outcome:
+    """A first result that is a scalar is the loss. Otherwise each element gets a random weight."""
+    first = next(iter(results))
+    if results[first].ndim == 0:
+        return {name: jnp.full_like(x, name == first) for name, x in results.items()}
     key = jax.random.key(0)
-    return [jnp.zeros_like(x) + jax.random.normal(key, x.shape, x.dtype) for x in results]
+    return {
+        name: jnp.zeros_like(x) + (jax.random.normal(key, x.shape, x.dtype) if x.ndim else 0)
+        for name, x in results.items()
+    }
 
 
-@jax.jit
-def _norms(actual: list[jax.Array], expected: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    gaps = [a - b for a, b in zip(actual, expected)]
-    return norms.global_norm(gaps).value, norms.global_norm(expected).value
-
-
-def _distance(actual: list[jax.Array], expected: list[jax.Array]) -> float:
-    gap, size = map(float, _norms(actual, expected)) if expected else (0.0, 0.0)
-    if gap == 0:
-        return 0.0
-    return gap / size if math.isfinite(gap) and size else math.inf
+def _check_finite(expected: Outcome) -> None:
+    for name, x in expected.items():
+        is_masked = False if name.startswith(GRADIENT) or not x.ndim else x == -jnp.inf
+        if not (jnp.isfinite(x) | is_masked).all():
+            raise ValueError(
+                f"T{name[1:]} is not finite in float32 either, so rounding is not the "
+                "cause. Look for an inf or a NaN in the weights and the batch; jax.debug_nans on "
+                "the function without autocast finds the operation."
+            )
 
 
 class Runs:
-    """Runs one traced call in several ways. Each `error` is the distance from its float32 run."""
+    """Runs one traced call in several ways. Each `error` is the distance from its float32 run.
 
-    def __init__(self, traced: Traced, policy: Policy, gradients: bool) -> None:
+    `reference` is the same call, traced so that no autocast inside it rounds.
+    """
+
+    def __init__(self, traced: Traced, reference: Traced, policy: Policy, gradients: bool) -> None:
         self._traced, self._policy = traced, policy._replace(named=True, recompute=False)
         first = traced.first_argument if gradients else ()
-        self._moving = [index for index in first if is_inexact(traced.inputs[index])]
-        self._lowered: Collection[Names] = ()
+        self._moving = {
+            f"{GRADIENT}{argument.path}": index
+            for index in first
+            if is_inexact(traced.inputs[index]) and (argument := traced.origins[index].argument)
+        }
+        self._lowered: Callable[[Names], bool] = lambda _: True
         self._lock = threading.Lock()  # devices call back from their own threads
         self.ranges: dict[Names, Ranges] = {}
-        self._switched = _jit(
-            functools.partial(self._outcome, _Switching(self._policy, self._is_lowered))
-        )
-        self.expected = _jit(self._in_float32)(traced.inputs)
+        switching = _Switching(self._policy, self._is_lowered)
+        self._switched = _jit(functools.partial(self._outcome, switching, traced))
+        in_float32 = _jit(functools.partial(self._in_float32, reference))
+        expected = in_float32(traced.inputs, 1.0)
+        again = in_float32(traced.inputs, 1.3) if gradients else expected
         jax.effects_barrier()
+        _check_finite(expected)
+        all_lowered = self._switched(traced.inputs)
+        self._judge = Judge(expected, again, all_lowered)
+        self.error = self._judge.worst(all_lowered)
 
     def _record(self, names: tuple[Names, ...], *magnitudes: Magnitudes) -> None:
         left, right, result = jax.tree.map(np.asarray, magnitudes)
@@ -152,44 +123,53 @@ class Runs:
             self.ranges[names[0]] = Ranges.joined(seen)
 
     def _is_lowered(self, names: tuple[Names, ...]) -> np.bool_:
-        return np.bool_(any(x in self._lowered for x in names))
+        return np.bool_(any(map(self._lowered, names)))
 
-    def _results(self, interpreter: Interpreter, inputs: list[Any]) -> list[jax.Array]:
-        results = interpreter.results(self._traced._replace(inputs=inputs))
-        return [
-            upcast(x) for x in map(jnp.asarray, results[: self._traced.results]) if is_inexact(x)
-        ]
+    def _results(self, interpreter: Interpreter, traced: Traced, inputs: list[Any]) -> Outcome:
+        results = zip(traced.result_paths, interpreter.results(traced._replace(inputs=inputs)))
+        return collections.OrderedDict(
+            ("the result" if path == "<root>" else f"the result {path}", upcast(x))
+            for path, result in results
+            if is_inexact(x := jnp.asarray(result))
+        )
 
-    def _outcome(self, interpreter: Interpreter, inputs: list[Any]) -> Outcome:
+    def _outcome(
+        self, interpreter: Interpreter, traced: Traced, inputs: list[Any], factor: Any = 1.0
+    ) -> Outcome:
+        """The backward pass is scaled by `factor` and back, which changes only its roundings."""
         if not self._moving:
-            return Outcome(self._results(interpreter, inputs), [])
+            return dict(self._results(interpreter, traced, inputs))
 
-        def results_of(moving: list[jax.Array]) -> list[jax.Array]:
-            given = dict(zip(self._moving, moving))
-            return self._results(interpreter, [given.get(i, x) for i, x in enumerate(inputs)])
+        def results_of(moving: Outcome) -> Outcome:
+            given = {self._moving[name]: x for name, x in moving.items()}
+            return self._results(
+                interpreter, traced, [given.get(i, x) for i, x in enumerate(inputs)]
+            )
 
         # In float32, as no `keep` could undo the last rounding of a 16-bit weight's gradient.
-        results, pull_back = jax.vjp(results_of, [upcast(inputs[i]) for i in self._moving])
-        return Outcome(results, *pull_back(_cotangents(results)))
+        moving = {name: upcast(inputs[index]) for name, index in self._moving.items()}
+        results, pull_back = jax.vjp(results_of, moving)
+        (gradients,) = pull_back(
+            optax.tree.scale(factor, collections.OrderedDict(_cotangents(results)))
+        )
+        return {**results, **optax.tree.scale(1 / factor, gradients)}
 
-    def _in_float32(self, inputs: list[Any]) -> Outcome:
-        policy = self._policy._replace(preserve_dtypes=False)
-        results = self._results(_Watching(policy, self._record), inputs)
-        if not self._moving:
-            return Outcome(results, [])
-        all_kept = Interpreter(policy._replace(keep=Patterns("keep", function=lambda _: True)))
-        return Outcome(results, self._outcome(all_kept, inputs).gradients)
-
-    def _error(self, outcome: Outcome) -> float:
-        return max(map(_distance, outcome, self.expected))
+    def _in_float32(self, reference: Traced, inputs: list[Any], factor: Any) -> Outcome:
+        watching = _Watching(self._policy._replace(preserve_dtypes=False), self._record)
+        watched = dict(self._results(watching, self._traced, inputs))
+        if reference is self._traced and not self._moving:
+            return watched
+        exact = keeping_all(self._policy._replace(lower=Patterns("lower"), named=False))
+        return self._outcome(Interpreter(exact), reference, inputs, factor)
 
     def error_with_lowered(self, lowered: Collection[Names]) -> float:
-        """With the others in float32. It compiles nothing after the first call."""
-        self._lowered = lowered
-        return self._error(jax.block_until_ready(self._switched(self._traced.inputs)))
+        """With the others in float32. It compiles nothing."""
+        self._lowered = lowered.__contains__
+        return self._judge.worst(self._switched(self._traced.inputs)).size
 
     def error_with_kept(self, patterns: list[str]) -> float:
         """Of the very program that `autocast` makes with these patterns added."""
         keep = self._policy.keep.and_also(patterns)
         interpreter = Interpreter(self._policy._replace(keep=keep, named=False))
-        return self._error(_jit(functools.partial(self._outcome, interpreter))(self._traced.inputs))
+        run = _jit(functools.partial(self._outcome, interpreter, self._traced))
+        return self._judge.worst(run(self._traced.inputs)).size

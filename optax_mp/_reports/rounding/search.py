@@ -11,6 +11,11 @@ _LARGE_SHARE = 0.1  # above this, it pays to ask which of a group's layers are a
 _REFINEMENTS = 24  # the most trials for that
 
 
+def usual_trials(groups: int) -> int:
+    """About as many as a search takes: it halves, drops the groups that it can, and refines."""
+    return groups.bit_length() + groups // 2 + _REFINEMENTS // 2
+
+
 def names_to_keep(
     catalogue: Catalogue,
     errors_alone: Sequence[float],

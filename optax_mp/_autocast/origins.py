@@ -1,0 +1,116 @@
+"""What a value has to do with the arguments of the user's function."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_mp._autocast import primitives
+from optax_mp._core import jaxprs
+from optax_mp._core.dtypes import is_floating, is_traced
+from optax_mp._core.jaxprs import Equation
+
+_FEW = 16  # a sum of so few zeros and ones is still exact in 16 bits
+
+
+class Source(enum.IntEnum):
+    """A result has the greatest source of its operands."""
+
+    ZEROS_AND_ONES = enum.auto()  # a mask or a one-hot
+    FIXED = enum.auto()  # made from integers, comparisons and scalars, as positions are
+    CLOSED_OVER = enum.auto()  # made from a float32 array that is a constant of the program
+    VARIABLE = enum.auto()
+
+
+class Argument(NamedTuple):
+    path: str
+    rank: int  # of two arguments, the one with the lower rank is more likely a weight
+    size: Any
+
+
+class Origin(NamedTuple):
+    source: Source
+    argument: Argument | None = None  # the one that it is a view or an elementwise function of
+    is_activation: bool = False  # whether a matmul or a lookup lies on the way to it
+
+
+FIXED, COMPUTED = Origin(Source.FIXED), Origin(Source.VARIABLE, is_activation=True)
+
+
+def of_argument(x: Any, path: str, rank: int) -> Origin:
+    source = Source.ZEROS_AND_ONES if x.dtype == np.bool_ else Source.FIXED
+    return Origin(
+        Source.VARIABLE if is_floating(x.dtype) else source,
+        Argument(path, rank, math.prod(x.shape)),
+    )
+
+
+def of_constant(x: Any, aval: Any) -> Origin:
+    """For a literal, or an array that the function closes over."""
+    dtype: Any = getattr(aval, "dtype", None)
+    if is_traced(x) or isinstance(x, jax.Ref):
+        return Origin(Source.VARIABLE) if is_floating(dtype) else _by_dtype(dtype, Source.FIXED)
+    if not is_floating(dtype) and aval.shape:
+        return _by_dtype(dtype, Source.FIXED)
+    if aval.shape:
+        return Origin(Source.VARIABLE if dtype.itemsize < 4 else Source.CLOSED_OVER)
+    is_number = is_floating(dtype) or jnp.issubdtype(dtype, jnp.integer)
+    return (
+        Origin(Source.ZEROS_AND_ONES)
+        if is_number and x in (0, 1)
+        else _by_dtype(dtype, Source.FIXED)
+    )
+
+
+def _by_dtype(dtype: Any, otherwise: Source) -> Origin:
+    return Origin(Source.ZEROS_AND_ONES if dtype == np.bool_ else otherwise)
+
+
+def _keeps_zeros_and_ones(equation: Equation, name: str) -> bool:
+    if name == "reduce_sum":
+        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in equation.params["axes"])
+        return isinstance(terms, int) and terms <= _FEW
+    if name in jaxprs.MATMULS:
+        terms = jaxprs.sides(equation).terms
+        return isinstance(terms, int) and terms <= _FEW
+    return name in primitives.MIXTURES or name in ("mul", "max", "min")
+
+
+def _source(equation: Equation, name: str, operands: Sequence[Origin], dtype: Any) -> Source:
+    if dtype == np.bool_:
+        return Source.ZEROS_AND_ONES
+    if name in primitives.VIEWS or name == "gather":
+        source = operands[0].source
+    else:
+        source = max((x.source for x in operands), default=Source.FIXED)
+        if source is Source.ZEROS_AND_ONES and not _keeps_zeros_and_ones(equation, name):
+            return Source.FIXED
+    return source if is_floating(dtype) else min(source, Source.FIXED)
+
+
+def _largest(arguments: list[Argument]) -> Argument | None:
+    """Of `gain * direction` or `integers * scale`, the weight is the larger."""
+    known = [x for x in arguments if isinstance(x.size, int)] or arguments[:1]
+    return max(known, key=lambda x: (x.size, -x.rank), default=None)
+
+
+def of_result(equation: Equation, operands: Sequence[Origin], dtype: Any) -> Origin:
+    name = jaxprs.name(equation)
+    source = _source(equation, name, operands, dtype)
+    if name in primitives.VIEWS:
+        return operands[0] if source is operands[0].source else operands[0]._replace(source=source)
+    is_lookup = name == "gather" and source is Source.VARIABLE
+    if name in jaxprs.MATMULS or is_lookup or any(x.is_activation for x in operands):
+        return COMPUTED if source is Source.VARIABLE else Origin(source, None, True)
+    if name in primitives.REDUCTIONS:
+        return Origin(source)
+    return Origin(source, _largest([x.argument for x in operands if x.argument]))
+
+
+def of_any(options: Sequence[Origin]) -> Origin:
+    """For a value that may be any of these, as a loop's carry or the result of a branch is."""
+    return Origin(max(x.source for x in options), None, True)
