@@ -21,6 +21,9 @@ class Size(NamedTuple):
 BILLION = Size(vocabulary=32000, width=2048, hidden=5632, layers=17)
 SEVEN_BILLION = Size(vocabulary=32000, width=4096, hidden=11008, layers=33)
 THIRTEEN_BILLION = Size(vocabulary=32000, width=5120, hidden=13824, layers=40)
+LLAMA_2_7B = SEVEN_BILLION._replace(layers=32)
+TWENTY_FOUR_BILLION = Size(vocabulary=32000, width=6144, hidden=16384, layers=52)
+EIGHT_BILLION = Size(vocabulary=128256, width=4096, hidden=12288, layers=32)
 
 
 def shapes(size: Size) -> Shapes:
@@ -30,6 +33,14 @@ def shapes(size: Size) -> Shapes:
     layer |= {"norm1": (width,), "norm2": (width,)}
     stacked = {f"layers.{name}": (size.layers, *shape) for name, shape in layer.items()}
     return stacked | {"embed": (size.vocabulary, width), "head": (width, size.vocabulary)}
+
+
+def unrolled_shapes(size: Size) -> Shapes:
+    """With a leaf for each layer's weight."""
+    stacked = shapes(size)
+    layers = {name: x[1:] for name, x in stacked.items() if "." in name}
+    each = {f"{name}.{index}": x for index in range(size.layers) for name, x in layers.items()}
+    return each | {name: x for name, x in stacked.items() if name not in layers}
 
 
 def _norm(x: jax.Array, gain: Any = 0.0) -> jax.Array:
@@ -57,7 +68,13 @@ def loss_function(
     def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
         layers = {k.removeprefix("layers."): x for k, x in params.items() if "." in k}
         body = jax.checkpoint(layer) if rematerialized else layer
-        x, _ = jax.lax.scan(body, params["embed"][tokens[:, :-1]], layers)
+        x = params["embed"][tokens[:, :-1]]
+        if "query" in layers:
+            x, _ = jax.lax.scan(body, x, layers)
+        for suffix in (f".{index}" for index in range(size.layers) if "query" not in layers):
+            x, _ = body(
+                x, {k.removesuffix(suffix): w for k, w in layers.items() if k.endswith(suffix)}
+            )
         logits = (_norm(x) @ params["head"]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 

@@ -13,6 +13,7 @@ from optax_mp._clipping.spikes import SpikeState, clip_spikes
 from optax_mp._core.warn import MixedPrecisionWarning
 from optax_mp._formats.adam_store import AdamState
 from optax_mp._formats.layout import Layout, layout
+from optax_mp._in_backward.transform import step_in_backward
 from optax_mp._numerics.newton_schulz import newton_schulz
 from optax_mp._optimizers.adam import adamw, scale_by_adam
 from optax_mp._optimizers.average import EmaState, track_ema
@@ -112,6 +113,7 @@ __all__ = [
     "state_shardings",
     "static_loss_scale",
     "stats",
+    "step_in_backward",
     "track_ema",
     "unscale",
     "value_and_grad",

@@ -8,11 +8,11 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from optax_mp._autocast import plan
-from optax_mp._autocast.arguments import trace_pure
 from optax_mp._autocast.origins import Origin
 from optax_mp._autocast.plan import Plan, Surroundings
 from optax_mp._core import jaxprs
 from optax_mp._core.jaxprs import Program
+from optax_mp._tracing.arguments import trace_pure
 
 
 class CustomCall(NamedTuple):

@@ -14,6 +14,7 @@ from optax_mp._autocast import origins, primitives
 from optax_mp._autocast.origins import COMPUTED, Origin, Source
 from optax_mp._core import jaxprs
 from optax_mp._core.jaxprs import Atom, Equation, Program
+from optax_mp._tracing.arguments import Traced
 
 # The autocast leaves its decisions in a program as named scopes that start with this.
 MARK = "autocast:"
@@ -281,3 +282,13 @@ def _wire_unknown(
 
 
 _WIRINGS = {"cond": _wire_cond, "scan": _wire_scan, "while": _wire_while, None: _wire_unknown}
+
+
+def of_function(traced: Traced) -> Call:
+    variables = zip(traced.inputs, traced.names, jaxprs.bare(traced.program).invars)
+    inputs = [Value(origins.of_argument(x, *name), var.aval) for x, name, var in variables]
+    call = Call(traced.program, inputs, Site())
+    weightless = (x for x in call.matmuls if not any(y.origin.argument for y in x.operands))
+    for number, matmul in enumerate(weightless):
+        matmul.number = number
+    return call

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_mp._autocast import derivatives, graph, matmuls, plan, primitives, rules
-from optax_mp._autocast.arguments import Traced, tracing
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.recompute import Saving
@@ -21,6 +20,7 @@ from optax_mp._autocast.values import Values, dtype_if_16_bits
 from optax_mp._core import jaxprs
 from optax_mp._core.jaxprs import Atom, Equation, Program
 from optax_mp._numerics.rounding import straight_through
+from optax_mp._tracing.arguments import Traced, tracing
 
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
 # or a `scan` under an autocast that is called eagerly compiles once.
@@ -44,7 +44,7 @@ class Interpreter:
             return traced.finish(interpreter.results(traced))
 
     def results(self, traced: Traced) -> list[Any]:
-        planned = plan.for_function(traced.graph(), traced.inputs, self.policy)
+        planned = plan.for_function(graph.of_function(traced), traced.inputs, self.policy)
         values = self.evaluate(traced.program, planned, traced.inputs)
         held = {id(var) for var, _ in planned.held}
         return [

@@ -16,6 +16,7 @@ from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Arithmetic, Rule
 from optax_mp._autocast.values import Values
 from optax_mp._core import jaxprs, platforms
+from optax_mp._core.dtypes import SIXTEEN_BITS
 from optax_mp._core.jaxprs import Equation
 from optax_mp._numerics import rounding
 
@@ -46,7 +47,7 @@ def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array
 
     widens = dtype == jnp.float32 and operands[0].dtype == jnp.bfloat16
     if widens and platforms.CPU_LACKS_WIDENING_MATMULS and not rules.is_convolution(equation):
-        return platforms.by_platform(*operands, cpu=upcast_first, accelerator=plain)
+        return platforms.by_hardware(*operands, cpu=upcast_first, accelerator=plain)
     return plain(*operands)
 
 
@@ -144,7 +145,7 @@ def _replaced(operands: Sequence[Any], side: int, x: jax.Array) -> list[Any]:
 def _exactly(equation: Equation, operands: Sequence[Any], side: int, how: Arithmetic) -> jax.Array:
     """Zeros and ones times the table on `side`, on the tensor cores, with no bit lost."""
     table, (_, rows, _, columns) = operands[side], jaxprs.sides(equation)
-    if table.dtype in rules.SIXTEEN_BITS:
+    if table.dtype in SIXTEEN_BITS:
         return _rounded(equation, operands, Rule.ONE_HOT, how._replace(dtype=table.dtype))
     if rules.is_small(rows) or rules.is_small(columns):
         return in_float32(equation, operands)

@@ -61,7 +61,7 @@ def of_constant(x: Any, aval: Any) -> Origin:
     is_number = is_floating(dtype) or jnp.issubdtype(dtype, jnp.integer)
     return (
         Origin(Source.ZEROS_AND_ONES)
-        if is_number and x in (0, 1)
+        if is_number and np.asarray(x).item() in (0, 1)
         else _by_dtype(dtype, Source.FIXED)
     )
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from optax_mp._autocast import graph, primitives
 from optax_mp._autocast.graph import Call, Value
-from optax_mp._autocast.rules import SIXTEEN_BITS
-from optax_mp._core.dtypes import is_floating, is_traced
+from optax_mp._core.dtypes import SIXTEEN_BITS, is_floating, is_traced
 
 
 def _elements_from(value: Value) -> list[Value]:

@@ -13,9 +13,9 @@ from optax_mp._autocast.origins import Source
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.uses import Use, Uses, go_only_into
 from optax_mp._core import jaxprs
+from optax_mp._core.dtypes import SIXTEEN_BITS
 
 KEPT_SCOPE = "keep_float32"
-SIXTEEN_BITS = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
 _VIEWS_AND_LOOKUPS = primitives.VIEWS | {"gather", "reduce_precision"}
 _TILE = 16  # a tensor core's least side
 

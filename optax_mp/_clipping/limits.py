@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_mp._core import checks, enclosing
+from optax_mp._core import channel, checks, enclosing
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, upcast
 from optax_mp._core.sharding import varying_like
@@ -89,15 +89,22 @@ def _shrink(grad: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     return multiply(multiply(upcast(grad), first), second)
 
 
+def _shrunk(grad: jax.Array, *factors: jax.Array) -> jax.Array:
+    """`_shrink` by scalars, which spares factored moments a pass over the result."""
+    result = _shrink(grad, *factors)
+    channel.mark_scaled(grad, result, lambda rows: _shrink(rows, *factors))
+    return result
+
+
 def limit_globally(grads: Leaves, norm: Norm, limit: Number) -> tuple[Leaves, jax.Array]:
     *factors, over = _factors(norm, limit)
-    return {path: _shrink(x, *factors) for path, x in grads.items()}, over
+    return {path: _shrunk(x, *factors) for path, x in grads.items()}, over
 
 
 def _limit_each(grads: Leaves, limits: Number) -> tuple[Leaves, jax.Array]:
     *factors, over = _factors(leaf_norms(list(grads.values())), limits)
     each = zip(grads.items(), *map(unstack, factors))
-    return {path: _shrink(x, first, second) for (path, x), first, second in each}, over.any()
+    return {path: _shrunk(x, first, second) for (path, x), first, second in each}, over.any()
 
 
 def _any(flags: list[jax.Array]) -> jax.Array:

@@ -9,20 +9,29 @@ transformation that gets other arrays, behind another one or inside another trac
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_mp._core.dtypes import compute_dtype
-from optax_mp._core.trees import PyTree
+from optax_mp._core.trees import Leaves, PyTree
+
+
+class Gradients(NamedTuple):
+    """Gradients by path, with what has been measured of them."""
+
+    leaves: Leaves
+    norm: Any = None
+    row_norms: Mapping[str, jax.Array] = {}  # along the last axis, for some of the leaves
 
 
 @dataclasses.dataclass
 class Message:
     gradients: list[jax.Array]
     norm: Any  # of `gradients`, or None if it was not measured
+    row_norms: list[tuple[jax.Array, jax.Array]]  # pairs of a gradient and those of its rows
     state: list[jax.Array]
     run: jax.Array | None  # whether the step from `state` counts; None if it always does
     # Pairs of a new array and the old one that it equals unless `run`.
@@ -47,6 +56,18 @@ def measured_norm(gradients: list[jax.Array]) -> Any:
     if message is None or list(map(id, gradients)) != list(map(id, message.gradients)):
         return None
     return message.norm
+
+
+def row_norms(gradient: jax.Array) -> jax.Array | None:
+    """The norms along the last axis of `gradient`, if the wrapper has taken them."""
+    message = _current.get()
+    return next((rows for x, rows in message.row_norms if x is gradient), None) if message else None
+
+
+def mark_scaled(gradient: jax.Array, scaled: jax.Array, scale: Callable) -> None:
+    """Tells that `scaled` is `scale(gradient)`, a multiple of it, as its rows' norms then are."""
+    if (rows := row_norms(gradient)) is not None and (message := _current.get()):
+        message.row_norms.append((scaled, scale(rows)))
 
 
 def will_run(state_leaf: jax.Array) -> jax.Array | None:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+SIXTEEN_BITS = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+
 
 def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)

@@ -37,7 +37,7 @@ def equations(program: Program) -> Sequence[Equation]:
     return bare(program).eqns
 
 
-def has_effects(program: Program) -> bool:
+def has_effects(program: Program | Equation) -> bool:
     """A collective under `shard_map` lists its axis as one, but may run twice."""
     return any(type(x).__name__ != "NamedAxisEffect" for x in bare(program).effects)
 
@@ -71,6 +71,11 @@ def bind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[An
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
     return list(results) if primitive.multiple_results else [results]
+
+
+def evaluate(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    closed = program if isinstance(program, core.ClosedJaxpr) else core.ClosedJaxpr(program, ())
+    return list(core.jaxpr_as_fun(closed)(*inputs))
 
 
 def traced_like(program: Program, fn: Callable, dtypes: Sequence[Any]) -> Program:
@@ -111,9 +116,14 @@ def source_line(equation: Equation) -> str:
 
 
 @contextlib.contextmanager
-def in_place_of(equation: Equation) -> Iterator[None]:
-    """What is traced inside gets the equation's source line, scopes and mesh."""
-    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+def in_place_of(equation: Equation, callers: Sequence[Equation] = ()) -> Iterator[None]:
+    """What is traced inside gets the equation's source line, scopes and mesh.
+
+    `callers` are the calls around it that have been inlined.
+    """
+    names = source_info_util.current_name_stack()
+    for each in (*callers, equation):
+        names += each.source_info.name_stack
     with (
         source_info_util.user_context(equation.source_info.traceback, name_stack=names),
         equation.ctx.manager,
@@ -233,6 +243,16 @@ def call_kind(equation: Equation) -> str | None:
         len(equation.invars)
     ]
     return kind if takes_all_operands else None
+
+
+def is_plain_call(equation: Equation) -> bool:
+    """Whether it only runs its program, and says nothing of shardings."""
+    shardings = (
+        *equation.params.get("in_shardings", ()),
+        *equation.params.get("out_shardings", ()),
+    )
+    is_sharded = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+    return call_kind(equation) == "call" and not is_sharded
 
 
 def closes_over_arrays(custom_jvp: Equation) -> bool:

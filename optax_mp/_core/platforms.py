@@ -18,6 +18,10 @@ T = TypeVar("T")
 # Inside `with simulated_platform("gpu")` or "tpu", a CPU runs that platform's code, for the tests.
 simulated_platform = jax.make_user_context("cpu")
 
+# True while `step_in_backward` traces a step. Every platform then takes an accelerator's form of
+# the optimizer, which has no branch around it and keeps a leaf's axes apart, and so can be sliced.
+in_slices = jax.make_user_context(False)
+
 # Options for `jax.jit`. Without both, a CPU's compiler drops the rounding of a matmul's result.
 KEEP_ROUNDINGS = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 # There, some layouts of a bfloat16 matmul with a float32 result fail when they run.
@@ -25,6 +29,18 @@ CPU_LACKS_WIDENING_MATMULS = jax.__version_info__ < (0, 12, 1)
 
 
 def by_platform(
+    *args: Any,
+    cpu: Callable[..., T],
+    accelerator: Callable[..., T],
+    tpu: Callable[..., T] | None = None,
+) -> T:
+    """`by_hardware`, for forms that differ only in their speed and in the order of their sums."""
+    if in_slices.value:
+        return accelerator(*args)
+    return by_hardware(*args, cpu=cpu, accelerator=accelerator, tpu=tpu)
+
+
+def by_hardware(
     *args: Any,
     cpu: Callable[..., T],
     accelerator: Callable[..., T],

@@ -67,6 +67,7 @@ class StateArray(NamedTuple):
     # From the owner's sharding and an array's shape, the array's sharding.
     sharding: Callable[[NamedSharding, tuple[int, ...]], NamedSharding] = fitted
     declared: bool = True  # false for the arrays of a state that says nothing
+    by_rows: bool = False  # whether a step needs the norms of the rows of the owner's gradient
 
 
 class Plain(NamedTuple):

@@ -56,7 +56,7 @@ class AdamState(NamedTuple):
     def holdings(self) -> list[StateArray]:
         if not field_entries(self.by_layout):
             return []
-        (arrays,), sharding = self.by_layout.values(), named(_options_of(self)[0]).sharding
+        (arrays,), storage = self.by_layout.values(), named(_options_of(self)[0])
         first, second = by_path(self.first_moments), by_path(self.second_moments)
         statistics = field_entries(arrays.grids)
         own: dict[str, tuple] = {
@@ -67,7 +67,17 @@ class AdamState(NamedTuple):
         return [
             StateArray(Role.BOOKKEEPING, None, arrays, encoded=True),  # but for what follows
             StateArray(Role.MOMENT, None, packed, encoded=True),
-            *(StateArray(Role.MOMENT, path, x, True, sharding) for path, x in own.items()),
+            *(
+                StateArray(
+                    Role.MOMENT,
+                    path,
+                    x,
+                    True,
+                    storage.sharding,
+                    by_rows=bool(x) and storage.reads_rows(x[-1]),
+                )
+                for path, x in own.items()
+            ),
         ]
 
     def to_plain(self, weights: Leaves) -> Plain:
@@ -200,8 +210,9 @@ def _step_leaf(
     gains: jax.Array,
     key: Key,
     run: jax.Array | None,
+    row_norms: jax.Array | None,
 ) -> tuple[Moments, jax.Array]:
-    return storage.step_pair(stored, grad, rule, gains, key, run)
+    return storage.step_pair(stored, grad, rule, gains, key, run, row_norms)
 
 
 def step(
@@ -217,7 +228,9 @@ def step(
         storage = contents.formats[path]
         storage.check_fits(path, contents.stored[path])
         key = salt(count, path_id(path)) if storage.needs_noise else None
-        stored, direction = _step_leaf(storage, rule, contents.stored[path], grad, gains, key, run)
+        stored, direction = _step_leaf(
+            storage, rule, contents.stored[path], grad, gains, key, run, channel.row_norms(grad)
+        )
         contents.stored[path] = stored
         return direction
 

@@ -37,6 +37,7 @@ from optax_mp._numerics.rounding import from_bits, to_bits
 # as with one large element in a small row and a small column, it could be hundreds.
 STEP_BOUND = 3.0
 _LARGEST_ROOT = 1e19  # a larger gradient counts as this, whose square is a finite float32
+_LEAST_ROW = 64  # the norms of shorter rows are a good part of the gradient's own size
 _MOST_LAYERS = 128  # a longer axis is taken for a matrix's rows
 
 _ROWS_AT_ONCE = range(128, 15, -1)  # the first that divides a matrix's rows
@@ -200,6 +201,9 @@ class Factored(MomentFormat):
     def holds(self, stored: Any) -> bool:
         return isinstance(stored[-1], Factors)
 
+    def reads_rows(self, statistics: Any) -> bool:
+        return isinstance(statistics, Factors) and statistics.columns.shape[-1] >= _LEAST_ROW
+
     def check_fits(self, path: str, stored: Moments) -> None:
         if jax.sharding.get_abstract_mesh().manual_axes:
             return  # the shapes are those of a shard
@@ -234,10 +238,15 @@ class Factored(MomentFormat):
         gains: jax.Array,
         key: Key,
         run: jax.Array | None,
+        row_norms: jax.Array | None,
     ) -> tuple[Moments, jax.Array]:
         grad = placed_like(upcast(grad).astype(jnp.float32), stored.first)
         old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
-        rows = rule.mean_square(old.rows, _row_means(grad, old))
+        if row_norms is None:
+            means = _row_means(grad, old)
+        else:
+            means = _bounded_mean(jnp.square(row_norms * grad.shape[-1] ** -0.5), old.rows)
+        rows = rule.mean_square(old.rows, means)
         per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
         squares = _column_means(jnp.square(grad * per_row), old)
         # `1 / second_gain` is the weight of all steps so far, this one among them.

@@ -94,6 +94,10 @@ class MomentFormat(abc.ABC):
             return stored.values.dtype == self.dtypes[0]
         return bool(is_inexact(stored.first) == jnp.issubdtype(self.dtypes[0], jnp.inexact))
 
+    def reads_rows(self, statistics: Any) -> bool:
+        """Whether a step with these statistics has a use for `row_norms`."""
+        return False
+
     def check_fits(self, path: str, stored: Moments) -> None:
         """Raises if a saved state can be read, but must not be stepped as it is."""
         return None
@@ -138,10 +142,12 @@ class MomentFormat(abc.ABC):
         gains: jax.Array,
         key: Key,
         run: jax.Array | None,
+        row_norms: jax.Array | None,
     ) -> tuple[Moments, jax.Array]:
         """The moments after `grad` if `run`, or else the old ones; and Adam's direction.
 
         The direction comes from what is stored, which keeps the exact moments out of memory.
+        `row_norms` are those of `grad` along its last axis, if someone has measured them.
         """
         grad = placed_like(upcast(grad).astype(self.compute_dtype), stored.first)
         new, exact = self._advance_pair(stored, grad, rule, key)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from optax_mp._core.dtypes import is_inexact, upcast
-from optax_mp._core.platforms import by_platform
+from optax_mp._core.platforms import by_hardware, by_platform, in_slices
 from optax_mp._core.sharding import on_auto_axes
 from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
 from optax_mp._numerics.matmuls import Matmuls
@@ -133,6 +133,23 @@ def _orthogonalize_leaves(
     ]
 
 
+def _one_by_one(
+    leaves: list[jax.Array], iteration: Iteration, matrix_axes: Sequence[MatrixAxes]
+) -> list[jax.Array]:
+    """No two leaves are joined, so that `step_in_backward` can take a stack layer by layer."""
+
+    def on(platform: str) -> Callable:
+        return lambda x: iterate(x, iteration, Matmuls.of(platform, x.dtype, iteration.dtype))
+
+    def one(matrix: jax.Array) -> jax.Array:
+        return by_hardware(matrix, cpu=on("cpu"), accelerator=on("gpu"), tpu=on("tpu"))
+
+    return [
+        axes.from_wide(lax.map(one, axes.to_wide(x)), x.shape).astype(x.dtype)
+        for x, axes in zip(leaves, matrix_axes)
+    ]
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _orthogonalize_all(
     leaves: list[jax.Array], matrix_axes: tuple[MatrixAxes, ...], iteration: Iteration
@@ -143,6 +160,8 @@ def _orthogonalize_all(
     run = functools.partial(
         by_platform, cpu=variant("cpu"), accelerator=variant("gpu"), tpu=variant("tpu")
     )
+    if in_slices.value:
+        run = functools.partial(_one_by_one, matrix_axes=matrix_axes)
     return on_auto_axes(run, list(map(upcast, leaves)), iteration, like=leaves)
 
 

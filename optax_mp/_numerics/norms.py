@@ -130,6 +130,39 @@ def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple
     return norm, Norm(root, jnp.zeros_like(norm.unit))
 
 
+def _tiled_row_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    if x.shape[-1] % _TILE[0]:
+        return _sums(x, dtype, -1, keepdims=True)
+    tiles = _squares(x.reshape(-1, _TILE[0], x.shape[-1] // _TILE[0]), dtype)
+    return jnp.stack([s.sum(-1) for s in _tile_sums(tiles)], -1).reshape(*x.shape[:-1], 1, 3)
+
+
+def _joint_row_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    sums = reduce_together(_squares(x, dtype), dtype.type(0), lax.add, x.ndim - 1)
+    return jnp.stack(sums, -1)[..., None, :]
+
+
+@jax.custom_jvp
+def _row_norms(x: jax.Array) -> Norm:
+    dtype = real_dtype(x.dtype)
+    plain = functools.partial(_sums, dtype=dtype, axes=-1, keepdims=True)
+    if is_on_a_mesh(x):
+        return _from_sums(plain(x))
+    cpu, gpu = (functools.partial(fn, dtype=dtype) for fn in (_tiled_row_sums, _joint_row_sums))
+    return _from_sums(by_platform(x, cpu=cpu, accelerator=gpu, tpu=plain))
+
+
+@_row_norms.defjvp
+def _row_norms_jvp(primals: Any, tangents: Any) -> tuple[Norm, Norm]:
+    return jax.jvp(lambda x: axis_norms(x, (x.ndim - 1,)), primals, tangents)
+
+
+@jax.jit
+def row_norms(x: jax.Array) -> Norm:
+    """`axis_norms` along the last axis, in one pass over a large array."""
+    return _row_norms(x)
+
+
 @jax.custom_jvp
 def _leaf_norms(leaves: list[jax.Array]) -> Norm:
     dtype = max((real_dtype(x.dtype) for x in leaves), default=np.dtype(np.float32))

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from optax_mp._core import channel, checks, enclosing, search, wiring
+from optax_mp._core.channel import Gradients
 from optax_mp._core.dtypes import is_low_precision, upcast
 from optax_mp._core.fields import as_tree_field
 from optax_mp._core.sharding import placed_like
@@ -19,13 +20,11 @@ from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, repla
 from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
 from optax_mp._numerics.noise import salt
-from optax_mp._numerics.norms import Norm
 from optax_mp._precision import validation
 from optax_mp._precision.skipping import Stages, step_if
 
 Flag = jax.Array | None
-# From the flag of `Stages.move`: the gradients for `inner`, and their norm if it is known.
-Gradients = Callable[[Flag], tuple[Leaves, Norm | None]]
+GradientsFn = Callable[[Flag], Gradients]  # from the flag of `Stages.move`, those for `inner`
 
 
 class MasterState(NamedTuple):
@@ -102,7 +101,7 @@ class _Step:
     """One call of `Masters.update`, as the stages of `step_if`."""
 
     owner: "Masters"
-    gradients: Gradients
+    gradients: GradientsFn
     extra: dict[str, Any]
     state: MasterState
     params: PyTree
@@ -140,10 +139,11 @@ class _Step:
         return salt(self.owner.seed, self.state.rounding_count, path_id(path))
 
     def _run_inner(self, masters: Leaves, run: Flag) -> tuple[Leaves, PyTree]:
-        grads, norm = self.gradients(run)
+        grads, norm, row_norms = self.gradients(run)
         grads = {path: placed_like(x, masters[path]) for path, x in grads.items()}
         old_state = self.state.inner_state
-        message = channel.Message(list(grads.values()), norm, jax.tree.leaves(old_state), run)
+        rows = [(grads[path], x) for path, x in row_norms.items()]
+        message = channel.Message(list(grads.values()), norm, rows, jax.tree.leaves(old_state), run)
         with channel.sending(message):
             updates, new_state = self.owner.inner.update(
                 mirror(self.params, grads), old_state, mirror(self.params, masters), **self.extra
@@ -224,7 +224,7 @@ class Masters(NamedTuple):
 
     def update(
         self,
-        gradients: Gradients,
+        gradients: GradientsFn,
         extra: dict[str, Any],
         state: MasterState,
         params: PyTree,
@@ -281,8 +281,8 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
         overflowed = enclosing.scaler_overflowed(state)
         state = validation.in_its_dtypes(state, masters.init, params)
 
-        def gradients(run: Flag) -> tuple[Leaves, None]:
-            return {path: select(run, x, 0) for path, x in leaves.items()}, None
+        def gradients(run: Flag) -> Gradients:
+            return Gradients({path: select(run, x, 0) for path, x in leaves.items()})
 
         run = None if overflowed is None else ~overflowed
         return masters.update(gradients, extra, state, params, run)

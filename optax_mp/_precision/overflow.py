@@ -1,6 +1,6 @@
 """The overflow check, and the record that it leaves."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import jax
@@ -10,17 +10,16 @@ import optax
 from jax import lax
 
 from optax_mp._core.checks import OTHER_TREE, Number
-from optax_mp._core.dtypes import multiply
+from optax_mp._core.dtypes import multiply, upcast
 from optax_mp._core.trees import Leaves, path_id
-from optax_mp._numerics.norms import Norm, leaf_norms, total
+from optax_mp._numerics.norms import Norm, leaf_norms, row_norms, total
 
 
 class Verdict(NamedTuple):
     overflow: jax.Array
     norm: Norm  # of the unscaled gradients
-    nonfinite_leaves: (
-        jax.Array
-    )  # for each leaf, its `path_id` if it is not finite, and zero otherwise
+    nonfinite_leaves: jax.Array  # for each leaf, its `path_id` if it is not finite, or else zero
+    row_norms: Leaves  # of the unscaled gradients that were measured `by_rows`
 
 
 class Call(NamedTuple):
@@ -57,20 +56,39 @@ def inspect(
     found_overflow: Number | None,
     axis_name: Hashable | None = None,
     weight: jax.Array | None = None,
+    by_rows: Collection[str | None] = (),
 ) -> Verdict:
-    """Reads the scaled gradients once: a finite norm is the finite check."""
-    norms = leaf_norms(list(grads.values()))
+    """Reads the scaled gradients once: a finite norm is the finite check.
+
+    The norm of a leaf in `by_rows` is that of its rows' norms, which the optimizer needs too.
+    """
+    rows = {
+        path: row_norms(x).value
+        for path, x in grads.items()
+        if path in by_rows and x.dtype.itemsize <= 4
+    }
+    norms = leaf_norms([rows.get(path, x) for path, x in grads.items()])
     if weight is not None and axis_name is not None:
         # A mean over no tokens is NaN, and must not make the devices that have some skip.
         norms = norms._replace(root=jnp.where(weight == 0, 0, norms.root))
     root, unit = total(norms)
     norm = Norm(multiply(root, reciprocal), unit)
     overflow = raised(~jnp.isfinite(norm.value) | raised(found_overflow), axis_name)
-    nonfinite_leaves = jnp.where(jnp.isfinite(norms.root), np.uint32(0), _ids(grads))
-    nonfinite_leaves = nonfinite_leaves if grads else jnp.zeros(1, jnp.uint32)
-    if axis_name is not None:
-        nonfinite_leaves = lax.pmax(nonfinite_leaves, axis_name)
-    return Verdict(overflow, norm, nonfinite_leaves)
+    rows = {path: multiply(x, reciprocal) for path, x in rows.items()}
+    return Verdict(overflow, norm, _at_fault(grads, jnp.isfinite(norms.root), axis_name), rows)
+
+
+def _at_fault(grads: Leaves, is_finite: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    ids = jnp.where(is_finite, np.uint32(0), _ids(grads)) if grads else jnp.zeros(1, jnp.uint32)
+    return ids if axis_name is None else lax.pmax(ids, axis_name)
+
+
+def zero_nonfinite(grads: Leaves, axis_name: Hashable | None) -> tuple[Leaves, jax.Array]:
+    """The gradients in 32 bits with zeros for each inf and NaN, and the leaves that had some."""
+    grads = {path: upcast(x) for path, x in grads.items()}
+    is_finite = jnp.array([jnp.isfinite(x).all() for x in grads.values()], bool)
+    zeroed = {path: jnp.where(jnp.isfinite(x), x, 0) for path, x in grads.items()}
+    return zeroed, _at_fault(grads, is_finite, axis_name)
 
 
 def judge(

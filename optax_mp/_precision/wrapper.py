@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._core import checks, enclosing, wiring
+from optax_mp._core.channel import Gradients
 from optax_mp._core.checks import Number
+from optax_mp._core.platforms import in_slices
 from optax_mp._core.sharding import varying_like
-from optax_mp._core.state_arrays import SCALERS, Kind, Role, StateArray, kind_of, of_kind
-from optax_mp._core.trees import Leaves, PyTree
+from optax_mp._core.state_arrays import SCALERS, Kind, Role, StateArray, declared, kind_of, of_kind
+from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import select, trainable, upcast_leaves
 from optax_mp._formats.masters import FORMATS
 from optax_mp._numerics.noise import salt
@@ -21,6 +23,10 @@ from optax_mp._precision.loss_scales import unscale
 from optax_mp._precision.master_step import Masters, MasterState
 
 _START_AGAIN = "Call init again, or move the run with optax_mp.carry_over."
+_NEEDS_THE_SKIP = (
+    "skip_nonfinite=False can't go with dynamic_loss_scale, which finds its scale by overflows "
+    "that must be skipped. Use bfloat16, which needs no scale, or static_loss_scale."
+)
 
 
 class MixedPrecisionState(NamedTuple):
@@ -39,6 +45,12 @@ class MixedPrecisionState(NamedTuple):
 
     def holdings(self) -> list[StateArray]:
         return [StateArray(Role.BOOKKEEPING, None, self.skipped_leaves)]
+
+
+class ZeroingState(MixedPrecisionState):
+    """The state with `skip_nonfinite=False`. Its `skipped_leaves` are those of the last call."""
+
+    __slots__ = ()
 
 
 def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
@@ -87,6 +99,10 @@ def _taken_weight(extra: dict[str, Any], weighted: bool, length: int) -> jax.Arr
     return jnp.asarray(checks.finite_non_negative("weight", extra.pop("weight")), jnp.float32)
 
 
+def _read_by_rows(state: MasterState) -> set[str | None]:
+    return {held.owner for held in declared(state.inner_state) if held.by_rows}
+
+
 def _counts(state: MasterState) -> list[jax.Array]:
     """They tell one optimizer step from the next, which the accumulation's own state can't."""
     scalars = [x for x in jax.tree.leaves(state) if getattr(x, "shape", None) == ()]
@@ -103,6 +119,7 @@ def mixed_precision(
     axis_name: Hashable | None = None,
     seed: int = 0,
     accumulator_dtype: jax.typing.DTypeLike | None = None,
+    skip_nonfinite: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Trains 16-bit weights with any optimizer: master weights, loss scaling and accumulation.
 
@@ -131,6 +148,9 @@ def mixed_precision(
         seed: Seeds stochastic rounding.
         accumulator_dtype: bfloat16 keeps the accumulated gradient in 2 bytes a parameter, rounded
             stochastically. None is float32.
+        skip_nonfinite: If false, an element of a gradient that is inf or NaN counts as zero, and
+            only `skip_step` and `found_overflow` skip. No update then waits for all gradients, so
+            `step_in_backward` needs one pass. It can't go with a dynamic loss scale.
 
     Returns:
         An optax gradient transformation, whose state is a `MixedPrecisionState`. It needs the
@@ -162,12 +182,19 @@ def mixed_precision(
     length = checks.count("accumulate", checks.static("accumulate", accumulate, 1))
     accumulates = length > 1 or weighted
     mean_dtype = accumulation.checked_dtype(accumulator_dtype)
+    state_class = MixedPrecisionState if skip_nonfinite else ZeroingState
+    if (
+        not skip_nonfinite
+        and scaler
+        and of_kind(jax.eval_shape(scaler.init, ()), Kind.DYNAMIC_SCALER)
+    ):
+        raise ValueError(_NEEDS_THE_SKIP)
 
     def init(params: PyTree) -> MixedPrecisionState:
         master_state = masters.init(params)
         _refuse_inner_scalers(master_state.inner_state, scaler is not None)
         validation.warn_of_frozen_groups(master_state.inner_state)
-        state = MixedPrecisionState(
+        state = state_class(
             master_state,
             None if scaler is None else scaler.init(()),
             accumulation.empty(params, weighted, mean_dtype) if accumulates else None,
@@ -203,6 +230,8 @@ def mixed_precision(
         wiring.check_around(state)
         found_overflow = extra.get("found_overflow")
         if (overflowed := enclosing.scaler_overflowed(state)) is not None:
+            if not skip_nonfinite:
+                raise ValueError(_NEEDS_THE_SKIP)
             found_overflow = overflowed | overflow.raised(found_overflow)
         state = validation.in_its_dtypes(state, init, params)
         window = state.window_state
@@ -211,7 +240,13 @@ def mixed_precision(
         weight = _taken_weight(extra, weighted, length)
         scalers = of_kind(state.scale_state, *SCALERS)
         scale = scalers[0].loss_scale if scalers else jnp.float32(1)
-        verdict = overflow.inspect(leaves, 1 / scale, found_overflow, axis_name, weight)
+        if not skip_nonfinite:
+            leaves, zeroed = overflow.zero_nonfinite(leaves, axis_name)
+        by_rows = () if accumulates else _read_by_rows(state.master_state)
+        verdict = overflow.inspect(leaves, 1 / scale, found_overflow, axis_name, weight, by_rows)
+        if not skip_nonfinite:
+            raised = overflow.raised(found_overflow, axis_name)
+            verdict = verdict._replace(overflow=raised, nonfinite_leaves=zeroed)
         call = overflow.judge(verdict, skip_step, weight, axis_name)
 
         run = call.counts
@@ -227,12 +262,15 @@ def mixed_precision(
             window = accumulation.close_if_due(window, length, early, may_step)
             run = accumulation.has_stepped(window)
 
-        def gradients(run: jax.Array | None) -> tuple[Leaves, Norm | None]:
+        def gradients(run: jax.Array | None) -> Gradients:
             if window is not None:
-                return upcast_leaves(window.mean_gradient), None
-            # A step that is computed and then dropped gets zeros, so its derivative is no NaN.
-            norm = Norm(select(run, verdict.norm.root, 0), verdict.norm.unit)
-            return unscale(leaves, scale, run), norm
+                return Gradients(upcast_leaves(window.mean_gradient))
+            # A step that is computed and then dropped gets zeros, so its derivative is no NaN. In
+            # slices, that would make a norm inside wait for this one, and cost a pass.
+            wanted = None if in_slices.value else run
+            norm = Norm(select(wanted, verdict.norm.root, 0), verdict.norm.unit)
+            rows = {path: select(wanted, x, 0) for path, x in verdict.row_norms.items()}
+            return Gradients(unscale(leaves, scale, wanted), norm, rows)
 
         updates, master_state = masters.update(
             gradients, extra, state.master_state, params, run, seldom=accumulates
@@ -245,7 +283,9 @@ def mixed_precision(
             state.skipped_total, state.skipped_in_a_row, state.skipped_leaves
         )
         record = overflow.record(old_record, verdict, call)
+        if not skip_nonfinite:
+            record = record._replace(nonfinite_leaves=verdict.nonfinite_leaves)
         norm = overflow.reported_norm(verdict, axis_name)
-        return updates, MixedPrecisionState(master_state, scale_state, window, norm, *record)
+        return updates, state_class(master_state, scale_state, window, norm, *record)
 
     return optax.GradientTransformationExtraArgs(init, update)

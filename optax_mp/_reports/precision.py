@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from optax_mp._autocast import graph, primitives
-from optax_mp._autocast.arguments import tracing
 from optax_mp._autocast.graph import Call, Value
 from optax_mp._core import jaxprs
 from optax_mp._core.tables import Report, Table
+from optax_mp._tracing.arguments import tracing
 
 
 class Product(NamedTuple):
@@ -130,5 +130,5 @@ def precision_report(fn: Callable, *args: Any, **kwargs: Any) -> PrecisionReport
         0.0
     """
     with tracing(fn, args, kwargs, upcast=False) as traced:
-        call = traced.graph()
+        call = graph.of_function(traced)
     return PrecisionReport(list(map(_product, call.matmuls)), list(_risks(call)))

@@ -19,7 +19,7 @@ from optax_mp._core.trees import PyTree, by_path
 from optax_mp._numerics.norms import global_norm
 from optax_mp._precision.accumulation import WeightedWindowState, Window, has_stepped
 from optax_mp._precision.loss_scales import DynamicScaleState
-from optax_mp._precision.wrapper import MixedPrecisionState
+from optax_mp._precision.wrapper import MixedPrecisionState, ZeroingState
 from optax_mp._state.reading import checked_state, loss_scale
 
 
@@ -77,7 +77,8 @@ def stats(state: Any) -> dict[str, jax.Array]:
         `grad_norm` is the unscaled global norm as `mixed_precision` measured it, or else the norm
         of the first clipper's input. With gradient accumulation, `window_grad_norm` is the norm of
         the mean so far. `clipped` tells whether a clipper changed the gradient, and `clipped_total`
-        sums the clippers' counts.
+        sums the clippers' counts. With `skip_nonfinite=False`, `zeroed` tells whether a gradient
+        had an inf or a NaN, which `grad_norm` counts as zero.
 
     Examples:
         >>> tx, grads = omp.clip_by_global_norm(1.0), jnp.array([3.0, 4.0])
@@ -99,6 +100,8 @@ def stats(state: Any) -> dict[str, jax.Array]:
         found["grad_norm"] = functools.reduce(jnp.hypot, [unboxed(x.grad_norm) for x in wrappers])
     elif clippers:
         found["grad_norm"] = unboxed(clippers[0].input_norm)
+    if zeroing := search.find(state, ZeroingState):
+        found["zeroed"] = _any(unboxed(x.skipped_leaves).any() for x in zeroing)
     for scaler in bare_scalers(state) if "grad_norm" in found else ():
         overflowed = unboxed(scaler.overflows_in_a_row) > 0  # those after it got zeros
         found["grad_norm"] = jnp.where(overflowed, jnp.inf, found["grad_norm"])

@@ -176,3 +176,8 @@ def test_a_call_that_cannot_be_entered_draws_a_warning():
     gradient = jax.grad(lambda w, x: jnp.tanh(product(x, w)).sum())
     with pytest.warns(omp.MixedPrecisionWarning, match="can't enter.*optimize_remat"):
         omp.autocast(gradient)(normal(16, 16), normal(32, 16))
+
+
+def test_a_scalar_array_that_is_closed_over_under_jit():
+    half, x = jnp.array(0.5), jnp.ones((16, 16))
+    assert (jax.jit(omp.autocast(lambda x: half * x @ x))(x) == 8).all()

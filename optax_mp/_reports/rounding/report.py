@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_mp._autocast import plan, rules
-from optax_mp._autocast.arguments import Traced, tracing
+from optax_mp._autocast import graph, plan, rules
 from optax_mp._autocast.graph import Call
 from optax_mp._autocast.interpreter import Interpreter, rounds_nothing
 from optax_mp._autocast.rules import Policy
-from optax_mp._autocast.wrappers import wrapper_of
 from optax_mp._core import jaxprs
 from optax_mp._core.dtypes import is_inexact, is_traced
 from optax_mp._reports.rounding.groups import Catalogue
@@ -21,6 +19,8 @@ from optax_mp._reports.rounding.result import RoundingReport
 from optax_mp._reports.rounding.rows import Ranges, Row
 from optax_mp._reports.rounding.runs import Runs
 from optax_mp._reports.rounding.search import names_to_keep, usual_trials
+from optax_mp._tracing.arguments import Traced, tracing
+from optax_mp._tracing.wrappers import wrapper_of
 
 _HEADROOM = 4  # a layer whose values are this close to overflow stays with its kept group
 # The search aims at these shares of the tolerance: at the second, if the real run misses.
@@ -191,7 +191,7 @@ def rounding_report(
     with tracing(wrapper.fn, args, kwargs, upcast=True) as traced:
         _check_call(traced, gradients)
     _check_callbacks()
-    call, reference = traced.graph(), traced
+    call, reference = graph.of_function(traced), traced
     if any(matmul.marks for matmul in call.matmuls):
         with rounds_nothing(True), tracing(wrapper.fn, args, kwargs, upcast=True) as inner_off:
             reference = inner_off

@@ -14,7 +14,6 @@ import optax
 from jax import lax
 
 from optax_mp._autocast import matmuls
-from optax_mp._autocast.arguments import Traced
 from optax_mp._autocast.graph import Names
 from optax_mp._autocast.interpreter import Interpreter, keeping_all
 from optax_mp._autocast.patterns import Patterns
@@ -25,6 +24,7 @@ from optax_mp._core.jaxprs import Equation
 from optax_mp._core.platforms import KEEP_ROUNDINGS
 from optax_mp._reports.rounding.errors import GRADIENT, Judge, Outcome
 from optax_mp._reports.rounding.rows import Magnitudes, Ranges
+from optax_mp._tracing.arguments import Traced
 
 _jit = functools.partial(jax.jit, compiler_options=KEEP_ROUNDINGS)
 
@@ -98,9 +98,9 @@ class Runs:
         self._traced, self._policy = traced, policy._replace(named=True, recompute=False)
         first = traced.first_argument if gradients else ()
         self._moving = {
-            f"{GRADIENT}{argument.path}": index
+            f"{GRADIENT}{traced.names[index][0]}": index
             for index in first
-            if is_inexact(traced.inputs[index]) and (argument := traced.origins[index].argument)
+            if is_inexact(traced.inputs[index])
         }
         self._lowered: Callable[[Names], bool] = lambda _: True
         self._lock = threading.Lock()  # devices call back from their own threads

@@ -1,14 +1,18 @@
 """Seeing the modules inside a function: behind our own wrappers, a bound method or a `partial`."""
 
 import functools
+import os
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
-from optax_mp._core import nnx
+from optax_mp._core import jaxprs, nnx
 from optax_mp._core.trees import PyTree
+
+# So that a source line is the user's, and not a wrapper's.
+jaxprs.hide_from_source_lines(os.path.dirname(__file__))
 
 _RECORD = "_optax_mp_wrapper"
 

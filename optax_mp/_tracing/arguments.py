@@ -9,13 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import modules, wrappers
-from optax_mp._autocast.graph import Call, Site, Value
-from optax_mp._autocast.origins import Origin, of_argument
-from optax_mp._autocast.rules import SIXTEEN_BITS
-from optax_mp._core import jaxprs, nnx
+from optax_mp._core import nnx
+from optax_mp._core.dtypes import SIXTEEN_BITS
 from optax_mp._core.jaxprs import Program
 from optax_mp._core.trees import PyTree, by_path
+from optax_mp._tracing import modules, wrappers
 
 _CLOSED_OVER_MODULE = (
     "optax_mp traces the function, as jit does, so it can't change an NNX object that it only "
@@ -59,17 +57,9 @@ class Traced(NamedTuple):
     program: Program
     inputs: list[Any]
     finish: Callable[[Sequence], PyTree]  # from the program's results to the function's
-    origins: Sequence[Origin] = ()
+    names: Sequence[tuple[str, int]] = ()  # each input's path, and how early its argument comes
     first_argument: Sequence[int] = ()  # the positions of its arrays among the inputs
     result_paths: Sequence[str] = ()  # the function's own results; changes to objects may follow
-
-    def graph(self) -> Call:
-        inputs = zip(self.origins, jaxprs.bare(self.program).invars)
-        call = Call(self.program, [Value(origin, var.aval) for origin, var in inputs], Site())
-        weightless = (x for x in call.matmuls if not any(y.origin.argument for y in x.operands))
-        for number, matmul in enumerate(weightless):
-            matmul.number = number
-        return call
 
 
 def _to_float32(x: jax.Array) -> jax.Array:
@@ -121,20 +111,15 @@ def _parameter_names(fn: Callable, count: int) -> list[str]:
     return [*names, *(f"args/{index}" for index in range(len(names), count))][:count]
 
 
-def _origins(trees: Sequence[PyTree], names: Sequence[str]) -> list[Origin]:
+def _names(trees: Sequence[PyTree], names: Sequence[str]) -> list[tuple[str, int]]:
     """An array in a tree has the path that `cast` knows it by, and a bare one its argument's name.
 
     Weights mostly come in a tree, and in an early argument.
     """
-    origins = []
+    found = []
     for rank, (tree, name) in enumerate(zip(trees, names)):
-        if is_array(tree):
-            origins.append(of_argument(tree, name, len(trees)))
-        else:
-            origins += [
-                of_argument(x, path, rank) for path, x in by_path(tree).items() if is_array(x)
-            ]
-    return origins
+        found += [(name, len(trees))] if is_array(tree) else [(x, rank) for x in _array_paths(tree)]
+    return found
 
 
 @contextlib.contextmanager
@@ -154,7 +139,7 @@ def _tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], upcast: bool) ->
     def described(traced: Traced, trees: Sequence[PyTree]) -> Traced:
         start, end = (_array_count(trees[: len(inside) + n]) for n in (0, min(len(args), 1)))
         return traced._replace(
-            origins=_origins(trees, names),
+            names=_names(trees, names),
             first_argument=range(start, end),
             result_paths=result_paths,
         )

@@ -1,0 +1,1 @@
+"""`step_in_backward`: using each gradient where the backward pass makes it."""

@@ -1,0 +1,61 @@
+"""A slice of the very random bits that JAX draws for a whole array.
+
+Its default generator hashes each element's index with the key, so any element can be made alone.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from optax_mp._core import jaxprs
+from optax_mp._slicing.cuts import Cut
+from optax_mp._slicing.dag import Node
+
+_Wide = tuple[jax.Array, jax.Array]  # the high and the low half of a 64-bit integer
+
+
+def cuts(node: Node, cut: Cut) -> list[Cut | None] | None:
+    (keys,) = node.operands
+    if cut.axis < len(keys.shape):
+        return [cut]
+    is_default = str(keys.aval.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return [None] if is_default and node.params["bit_width"] <= 32 else None
+
+
+def _add(a: _Wide, b: _Wide) -> _Wide:
+    low = a[1] + b[1]
+    return a[0] + b[0] + (low < a[1]).astype(np.uint32), low
+
+
+def _times(x: jax.Array, factor: int) -> _Wide:
+    """In pieces of 16 bits, as JAX has no 64-bit integers by default."""
+    upper, lower = x >> 16, x & 0xFFFF
+    high, middle, low = (
+        np.uint32(n) for n in (factor >> 32, factor >> 16 & 0xFFFF, factor & 0xFFFF)
+    )
+    total = x * high + upper * middle, lower * low
+    for cross in (upper * low, lower * middle):
+        total = _add(total, (cross >> 16, cross << 16))
+    return total
+
+
+def run(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
+    (keys,), whole = operands, node.params["shape"]
+    if cut.axis < keys.ndim:
+        return jaxprs.bind(node.equation, operands)
+    shape = cut.block_shape(node.results[0].shape, len(rows))
+    index = jnp.zeros(shape, np.uint32), jnp.zeros(shape, np.uint32)
+    for own_axis, axis in enumerate(range(keys.ndim, len(shape))):
+        places = cut.positions(rows) if axis == cut.axis else jnp.arange(shape[axis])
+        halves = _times(places.astype(np.uint32), math.prod(whole[own_axis + 1 :]))
+        high, low = (lax.broadcast_in_dim(x, shape, [axis]) for x in halves)
+        index = _add(index, (high, low))
+    words = jnp.unstack(jax.random.key_data(keys), axis=-1)
+    spread = [lax.broadcast_in_dim(x, shape, range(keys.ndim)) for x in words]
+    first, second = threefry2x32_p.bind(*spread, *index)
+    return [(first ^ second).astype(node.results[0].aval.dtype)]

@@ -1,0 +1,1 @@
+"""Tracing a function on what users pass, NNX objects too."""
