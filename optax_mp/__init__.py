@@ -2,6 +2,7 @@
 
 from optax_mp import _released as _released
 from optax_mp._autocast.transform import autocast, keep_float32
+from optax_mp._blockwise.transform import blockwise
 from optax_mp._clipping.limits import (
     ClipState,
     clip_adaptive,
@@ -77,6 +78,7 @@ __all__ = [
     "WindowState",
     "adamw",
     "autocast",
+    "blockwise",
     "carry_over",
     "cast",
     "cast_and_init",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks.accelerators import (
     autocast,
+    blocks,
     compilers,
     counter,
     device,
@@ -30,6 +31,7 @@ PARTS = {
     "accumulation": fitting.accumulation,
     "backward": in_backward.peaks,
     "backward-others": in_backward.other_optimizers,
+    "blocks": blocks.peaks,
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,

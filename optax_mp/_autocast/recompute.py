@@ -20,16 +20,9 @@ class Saving:
     def __call__(self, primitive: Any, *avals: Any, **params: Any) -> bool:
         if primitive.name in jaxprs.MATMULS:
             return tuple(x.shape for x in avals[:2]) not in self.logits
-        if primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            return _has_matmuls(params["call_jaxpr"])
+        if primitive.name in jaxprs.CUSTOM_DERIVATIVES:
+            return jaxprs.has_matmuls(params["call_jaxpr"])
         return bool(primitives.OPAQUE.search(primitive.name))
-
-
-def _has_matmuls(program: jaxprs.Program) -> bool:
-    return any(
-        jaxprs.name(x) in jaxprs.MATMULS or any(map(_has_matmuls, jaxprs.inner_programs(x)))
-        for x in jaxprs.equations(program)
-    )
 
 
 def _may_run_twice(body: Call) -> bool:

@@ -20,6 +20,7 @@ MATMULS = {
     "ragged_dot_general": "ragged product",
     "conv_general_dilated": "convolution",
 }
+CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 
 
 def name(equation: Equation) -> str:
@@ -243,6 +244,12 @@ def call_kind(equation: Equation) -> str | None:
         len(equation.invars)
     ]
     return kind if takes_all_operands else None
+
+
+def has_matmuls(program: Program) -> bool:
+    return any(
+        name(x) in MATMULS or any(map(has_matmuls, inner_programs(x))) for x in equations(program)
+    )
 
 
 def is_plain_call(equation: Equation) -> bool:

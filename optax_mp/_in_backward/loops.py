@@ -58,14 +58,12 @@ class Pass:
 
     def _computes(self, piece: Slice) -> bool:
         """Beside the gradients' own, the cheap work on whole arrays, such as upcasting a weight."""
-        var, cut = piece
-        assert var.node is not None
-        assert cut is not None
+        var, step = piece.var, piece.step()
         if var in self._analysis.layered:
             return var.node is not self._scan and self._analysis.is_layered(piece, self._scan)
-        if var.size < LEAST_SIZE or var in self._outputs or var.node.name in _COSTLY:
+        if var.size < LEAST_SIZE or var in self._outputs or step.node.name in _COSTLY:
             return False
-        operands = Step(var.node, cut).operands()
+        operands = step.operands()
         return operands is not None and not any(x.var in self._analysis.layered for x in operands)
 
     def _pair_with_inputs(self) -> dict[Var, Var]:

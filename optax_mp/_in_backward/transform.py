@@ -13,8 +13,6 @@ from optax_mp._tracing.wrappers import wrapped
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# The step has taken its gradient already, so these only run their functions.
-_CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 _SHOWN = 5
 _WORTH_A_WARNING = 0.02  # of all gradients' elements
 
@@ -44,7 +42,7 @@ def _warn_of_whole(obstacles: dict[Var, Node], total: int, traced: Traced, dag: 
         name = _leaf_name(gradient, traced, dag)
         # A backward scan also stacks the gradients of activations, which the pass itself reads.
         if gradient.size >= _WORTH_A_WARNING * total and (name or not node.is_backward):
-            where = jaxprs.source_line(node.equation)
+            where = node.source_line
             lines.append(f"\n  {name or 'a leaf'} {gradient.shape}, for {node.name} at {where}")
     if lines:
         more = f"\n  and {len(lines) - _SHOWN} more" if len(lines) > _SHOWN else ""
@@ -55,7 +53,8 @@ def _warn_of_whole(obstacles: dict[Var, Node], total: int, traced: Traced, dag: 
 
 
 def _results(traced: Traced) -> list[Any]:
-    dag = Dag(traced.program, splits_barriers=True, inlines=_CUSTOM_DERIVATIVES)
+    # The step has taken its gradient, so a function with a custom derivative is only a function.
+    dag = Dag(traced.program, splits_barriers=True, inlines=jaxprs.CUSTOM_DERIVATIVES)
     if not any(node.is_backward for node in dag.nodes):
         if not _has_a_backward_pass(traced.program):
             raise ValueError(

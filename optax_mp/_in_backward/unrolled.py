@@ -3,6 +3,7 @@
 Nothing is sliced: the compiler frees each gradient as soon as that pass has no more use for it.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class Passes:
         self._levels: dict[Node, int] = {}  # the first pass after which it can run
         self._leaves: dict[Var, Var | None] = {}  # the one gradient behind it, or None for several
         self._gates: dict[int, dict[Var, None]] = {}  # for a pass, what it has to wait for
+        # For a node of the backward pass and a pass, what finishes with its gradients there.
+        self._last_uses: dict[tuple, list[Node]] = collections.defaultdict(list)
         for node in dag.nodes:
             self._add(node)
 
@@ -71,14 +74,12 @@ class Passes:
             self._leaves |= dict.fromkeys(node.results, leaf)
             if any(4 * x.size >= leaf.size and x not in self._outputs for x in node.results):
                 self._transient.add(node)
+            else:
+                self._last_uses[leaf.node, level].append(node)
         self._levels[node] = level
 
     def _follows_a_gradient(self, node: Node) -> bool:
         return any(x in self._leaves and x.node and not x.node.is_backward for x in node.operands)
-
-    @property
-    def count(self) -> int:
-        return max(self._gates, default=1)
 
     def _task(self, node: Node, wanted_by: int) -> Task:
         return node, max(
@@ -90,32 +91,57 @@ class Passes:
         is_first = not any(x.node in self._transient for x in node.operands)
         return level > 1 and node.is_backward and node in self._transient and is_first
 
-    def _gate(self, level: int) -> list[Var]:
-        """Scalars will do: they come last, and the compiler can't share two passes across them."""
-        return [x for x in self._gates.get(level, ()) if x.size == 1][:1]
+    def _needs(self, task: Task, waits_for: Sequence[Var] = ()) -> list[Task]:
+        node, level = task
+        nodes = [node.after, *(x.node for x in (*node.operands, *waits_for))]
+        return [self._task(x, level) for x in nodes if x]
+
+    def _waits(self, tasks: set[Task]) -> dict[Task, list[Var]]:
+        """What each task is held back for, by a barrier.
+
+        The compiler would share a later pass with the first, and make all gradients before it
+        uses one.
+        """
+        waits: dict[Task, list[Var]] = {}
+        for level in range(1, max(self._gates, default=1) + 1):
+            gate = sorted(self._gates.get(level, ()), key=lambda x: x.size)[:1]
+            finished: list[Var] = []
+            for node in self._dag.nodes:
+                if (node, level) not in tasks or not (node.is_backward and node in self._transient):
+                    continue
+                if level > 1 and not any(x.node in self._transient for x in node.operands):
+                    waits[node, level] = gate
+                elif uses := [x for x in self._last_uses[node, level] if (x, level) in tasks]:
+                    waits[node, level], finished = (
+                        finished,
+                        [x for use in uses for x in use.results],
+                    )
+        return waits
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         given = dict(zip(self._dag.inputs, inputs))
         results: dict[Task, list[Any]] = {}
-
-        def reads(task: Task) -> list[Var]:
-            gate = self._gate(task[1]) if self._starts_a_later_pass(task) else []
-            return [*task[0].operands, *gate]
-
-        def needs(task: Task) -> list[Task]:
-            nodes = [task[0].after, *(x.node for x in reads(task))]
-            return [self._task(node, task[1]) for node in nodes if node]
 
         def value(var: Var, level: int) -> Any:
             if var.node is None:
                 return given.get(var, var.constant)
             return results[self._task(var.node, level)][var.node.results.index(var)]
 
-        goals = [*self._dag.effects, *(x.node for x in self._dag.outputs if x.node)]
-        for task in in_order((self._task(node, 0) for node in goals), needs):
+        nodes = [*self._dag.effects, *(x.node for x in self._dag.outputs if x.node)]
+        goals = [self._task(node, 0) for node in nodes]
+        waits = self._waits(set(in_order(goals, self._needs)))
+        for task in in_order(goals, lambda task: self._needs(task, waits.get(task, ()))):
             node, level = task
-            operands = [value(x, level) for x in reads(task)]
-            if self._starts_a_later_pass(task):
-                operands = lax.optimization_barrier(operands)
-            results[task] = node.run(operands[: len(node.operands)])
+            operands = [value(x, level) for x in node.operands]
+            if waits_for := waits.get(task):
+                # An input behind a barrier could no longer be updated in place.
+                held = [
+                    i for i, x in enumerate(node.operands) if x not in given or x.size < LEAST_SIZE
+                ]
+                behind, _ = lax.optimization_barrier(
+                    ([operands[i] for i in held], [value(x, level) for x in waits_for])
+                )
+                for index, x in zip(held, behind):
+                    operands[index] = x
+            results[task] = node.run(operands)
         return [value(x, 0) for x in self._dag.outputs]

@@ -46,6 +46,10 @@ class Cut(NamedTuple):
     def closed(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[: self.axis], -1, *x.shape[self.axis + 3 :])
 
+    def rows(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        """The block of any rows, by a gather."""
+        return jnp.take(x, self.positions(rows), self.axis)
+
     def row(self, x: jax.Array, index: jax.Array) -> jax.Array:
         """The block of one row."""
         if self.outer == 1:

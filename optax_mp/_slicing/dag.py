@@ -58,6 +58,12 @@ class Node:
         """Whether it belongs to the backward pass of a gradient."""
         return any(map(jaxprs.backward_passes, (*self.callers, self.equation)))
 
+    @property
+    def source_line(self) -> str:
+        """Inside one of JAX's own functions, that of its call."""
+        lines = map(jaxprs.source_line, (self.equation, *reversed(self.callers)))
+        return next(filter(None, lines), "an unknown line")
+
     def in_its_place(self) -> contextlib.AbstractContextManager:
         return jaxprs.in_place_of(self.equation, self.callers)
 
@@ -115,6 +121,10 @@ class Dag:
         self.nodes.append(node)
         return node.results
 
+    def inputs_behind(self, variables: Iterable[Var]) -> set[Var]:
+        reached = in_order(variables, lambda x: x.node.operands if x.node else ())
+        return set(self.inputs).intersection(reached)
+
 
 def in_order(goals: Iterable[T], needs: Callable[[T], Iterable[T]]) -> Iterator[T]:
     """`goals` and all that they need, each once and after its needs, with no recursion."""
@@ -143,18 +153,24 @@ class Run:
         self._dag, self._values = dag, dict(zip(dag.inputs, inputs))
         self._makers = {result: task for task in tasks for result in task.results}
 
+    def _task_of(self, node: Node) -> Any:
+        return self._makers.get(node.results[0], node) if node.results else node
+
     def _makers_of(self, variables: Iterable[Var]) -> list[Any]:
         return [maker for x in variables if (maker := self._makers.get(x, x.node))]
 
     def _needs(self, task: Any) -> list[Any]:
-        return [*filter(None, [task.after]), *self._makers_of(task.operands)]
+        earlier = [self._task_of(task.after)] if task.after else []
+        return earlier + self._makers_of(task.operands)
 
     def _read(self, variables: Iterable[Var]) -> list[Any]:
         return [self._values.get(x, x.constant) for x in variables]
 
-    def outputs(self) -> list[Any]:
-        goals = [*self._dag.effects, *self._makers_of(self._dag.outputs)]
+    def values_of(self, variables: Sequence[Var]) -> list[Any]:
+        goals = [*map(self._task_of, self._dag.effects), *self._makers_of(variables)]
         for task in in_order(goals, self._needs):
-            results = zip(task.results, task.run(self._read(task.operands)))
-            self._values.update((x, y) for x, y in results if self._makers.get(x, task) is task)
-        return self._read(self._dag.outputs)
+            self._values.update(zip(task.results, task.run(self._read(task.operands))))
+        return self._read(variables)
+
+    def outputs(self) -> list[Any]:
+        return self.values_of(self._dag.outputs)

@@ -14,6 +14,12 @@ class Slice(NamedTuple):
     var: Var
     cut: Cut | None  # None for all of it
 
+    def step(self) -> "Step":
+        """The one that makes it."""
+        assert self.var.node is not None
+        assert self.cut is not None
+        return Step(self.var.node, self.cut)
+
 
 class Step(NamedTuple):
     """A node's work on one block. One that `is_partial` reduces over its operand's `cut`."""
@@ -49,7 +55,7 @@ class Piece:
             self._operands[step], earlier = operands, []
             for operand in operands:
                 if operand.var.node and operand.cut and computes(operand):
-                    earlier.append(Step(operand.var.node, operand.cut))
+                    earlier.append(operand.step())
                 else:
                     reads[operand] = None
             return earlier

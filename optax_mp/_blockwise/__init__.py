@@ -1,0 +1,1 @@
+"""`blockwise`: large intermediate results, one block of rows at a time."""
