@@ -85,7 +85,7 @@ finetune: $(VENV)/.has-finetune
 	$(RUN) examples.finetune $(ARGS)
 
 lora: $(VENV)/.has-finetune
-	$(RUN) examples.lora $(ARGS)
+	$(RUN) examples.finetune --rank 16 $(ARGS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

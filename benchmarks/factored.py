@@ -10,8 +10,11 @@ import numpy as np
 import optax
 
 import optax_mp as omp
-from benchmarks import harness
-from examples import data, digits, gpt2, hub, llama, model, modes, training
+from benchmarks import gpt2, harness
+from examples import data, digits, hub, model, modes, optimizers, training
+from examples.llama import config as llama_config
+from examples.llama import files
+from examples.llama import model as llama
 
 
 class Task(NamedTuple):
@@ -40,11 +43,12 @@ def distilgpt2() -> Task:
 
 def smollm2() -> Task:
     folder = hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
-    config, weights = llama.load(folder)
+    config = llama_config.read(folder)
+    weights = files.Reader(folder, config).read(jnp.float32)
     corpus = data.Corpus(hub.tokenize(folder, data.read_text()), 256, batch_size=1)
 
     def loss(weights: Any, batch: jax.Array) -> jax.Array:
-        return llama.loss(config, weights, {}, batch)
+        return llama.loss(config, weights, batch)
 
     rates = 3e-5, 1e-4, 3e-4
     return Task(loss, lambda _: weights, corpus.batch, corpus.validation(16), 30, rates)
@@ -75,9 +79,9 @@ def losses(task: Task, mode: str) -> np.ndarray:
     """For each rate and seed. The rate lies in the state, so one compile serves all."""
 
     def optimizer(peak: Any) -> optax.GradientTransformation:
-        return modes.setup(mode, training.schedule(peak, task.steps))[1]
+        return optimizers.setup(mode, optimizers.schedule(peak, task.steps))[1]
 
-    dtype = modes.setup(mode, optax.constant_schedule(0))[0]
+    dtype = optimizers.setup(mode, optax.constant_schedule(0))[0]
     injected = optax.inject_hyperparams(optimizer, hyperparam_dtype=jnp.float32)
     trainer = training.Trainer(injected(0.0), omp.autocast(task.loss, dtype), task.held_out)
 

@@ -11,8 +11,11 @@ import numpy as np
 from flax import nnx
 
 import optax_mp as omp
-from benchmarks import harness
-from examples import data, gpt2, hub, llama, model, training
+from benchmarks import gpt2, harness
+from examples import data, hub, model, training
+from examples.llama import config as llama_config
+from examples.llama import files
+from examples.llama import model as llama
 
 Model = tuple[Callable[[Any, jax.Array], jax.Array], Any, np.ndarray]
 """Log-probabilities as a function of weights and tokens; float32 weights; and a text's tokens."""
@@ -20,10 +23,11 @@ Model = tuple[Callable[[Any, jax.Array], jax.Array], Any, np.ndarray]
 
 def smollm2() -> Model:
     folder = hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
-    config, weights = llama.load(folder)
+    config = llama_config.read(folder)
+    weights = files.Reader(folder, config).read(jnp.float32)
 
     def predict(weights: Any, tokens: jax.Array) -> jax.Array:
-        return llama.log_probabilities(config, weights, {}, tokens)
+        return jax.nn.log_softmax(llama.logits(config, weights, tokens))
 
     return predict, omp.cast(weights, jnp.float32), hub.tokenize(folder, data.read_text())
 

@@ -15,7 +15,10 @@ import jax.numpy as jnp
 
 import optax_mp as omp
 from benchmarks import harness, t5
-from examples import data, hub, llama, model, training
+from examples import data, hub, model, training
+from examples.llama import config as llama_config
+from examples.llama import files
+from examples.llama import model as llama
 
 Case = tuple[Callable, Any, Any, Any]  # a loss, its weights, a batch, and the dtype to try
 
@@ -26,11 +29,12 @@ def flan_t5() -> Case:
 
 def smollm2() -> Case:
     folder = hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
-    config, weights = llama.load(folder)
+    config = llama_config.read(folder)
+    weights = files.Reader(folder, config).read(jnp.float32)
     batch = hub.tokenize(folder, data.read_text())[None, :257]
 
     def loss(weights: Any, batch: jax.Array) -> jax.Array:
-        return llama.loss(config, weights, {}, batch)
+        return llama.loss(config, weights, batch)
 
     return loss, omp.cast(weights, jnp.float32), batch, jnp.bfloat16
 

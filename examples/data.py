@@ -14,7 +14,9 @@ def read_text(path: Path | None = None) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise SystemExit(f"Can't read {path} as UTF-8 text: {error}") from None
+        raise SystemExit(
+            f"Can't read {path} as UTF-8 text: {error}. Check the path, or save it as UTF-8."
+        ) from None
 
 
 class Corpus:
@@ -23,7 +25,7 @@ class Corpus:
     def __init__(self, tokens: np.ndarray, length: int = 64, batch_size: int = 16) -> None:
         if len(tokens) < _LEAST_TOKENS:
             raise SystemExit(
-                f"The text has {len(tokens)} tokens; it needs {_LEAST_TOKENS} or more."
+                f"The text has {len(tokens)} tokens. Give a longer one, of {_LEAST_TOKENS} or more."
             )
         stretches = np.array_split(tokens.astype(np.int32), min(100, len(tokens) // 500))
         self.train = np.concatenate([s for i, s in enumerate(stretches) if i % 10 != 9])

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_mp as omp
-from examples import data, model, options, training
+from examples import data, model, optimizers, options, training
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=3e-3, help="default: %(default)s")
     args = parser.parse_args()
     corpus, size = data.Corpus.of_bytes(args.text), model.Size()
-    rate = training.schedule(args.learning_rate, args.steps)
+    rate = optimizers.schedule(args.learning_rate, args.steps)
 
     plain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
     inner = optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(rate))

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 import optax_mp as omp
-from examples import data, model, options, training
+from examples import data, model, optimizers, options, training
 
 RATES = 2e-3 * 2.0 ** np.arange(5)  # scale="match_adamw" lets both use the same grid
 
@@ -50,7 +50,7 @@ def fused_loss(size: model.Size) -> model.Loss:
 
 def optimizer(name: str, steps: int) -> optax.GradientTransformation:
     def build(peak: float) -> optax.GradientTransformation:
-        rate = training.schedule(peak, steps)
+        rate = optimizers.schedule(peak, steps)
         if name == "AdamW":
             step = omp.adamw(rate, weight_decay=0.0)
         else:

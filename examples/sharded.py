@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optax_mp as omp
-from examples import data, model, options, training
+from examples import data, model, optimizers, options, training
 
 
 def arguments() -> argparse.Namespace:
@@ -53,7 +53,7 @@ def main() -> None:
         return jax.make_array_from_callback(x.shape, by_row(x), lambda index: x[index])
 
     inner = optax.chain(
-        omp.clip_by_global_norm(1.0), omp.adamw(training.schedule(3e-3, args.steps))
+        omp.clip_by_global_norm(1.0), omp.adamw(optimizers.schedule(3e-3, args.steps))
     )
     tx = omp.mixed_precision(inner, loss_scale=omp.dynamic_loss_scale(), accumulate=2)
     weights = jax.tree.map(place, model.initial_params(size))

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 
 import optax_mp as omp
-from examples import data, model, options, training
+from examples import data, model, optimizers, options, training
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     figure, (losses, norms) = training.panels(2)
     for name, clipper in clippers.items():
         tx = omp.mixed_precision(
-            optax.chain(clipper, omp.adamw(training.schedule(3e-3, args.steps)))
+            optax.chain(clipper, omp.adamw(optimizers.schedule(3e-3, args.steps)))
         )
         trainer = training.Trainer(tx, model.loss_function(size), corpus.validation())
         start = omp.cast_and_init(tx, weights, jnp.bfloat16)

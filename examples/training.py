@@ -26,10 +26,10 @@ def jit(fn: Callable, **options: Any) -> Callable:
     return jax.jit(fn, compiler_options=as_an_accelerator_rounds if on_cpu else None, **options)
 
 
-def schedule(peak: Any, steps: int) -> optax.Schedule:
-    """A linear warm-up over a twentieth of the steps, then a cosine down to a tenth."""
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20 + 1, steps + 2, 0.1)
-    return lambda count: peak * shape(count)
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
 def start_by_hand(tx: optax.GradientTransformation, weights: Any, dtype: Any) -> tuple[Any, Any]:

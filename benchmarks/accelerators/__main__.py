@@ -32,6 +32,7 @@ PARTS = {
     "backward": in_backward.peaks,
     "backward-others": in_backward.other_optimizers,
     "blocks": blocks.peaks,
+    "finetune": blocks.fine_tune,
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,

@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 
+import jax
+import numpy as np
+
 import optax_mp as omp
-from benchmarks import transformer
+from benchmarks import transformer, workloads
+from benchmarks.accelerators import compilers
 from benchmarks.accelerators.in_backward import THREE_BYTES, Figures, figures
 from benchmarks.accelerators.report import Report
 from benchmarks.harness import table_row
+from examples import optimizers
+from examples.llama import model, step
+from examples.llama.config import Config
 
 
 def in_blocks(loss: Callable) -> Callable:
@@ -42,3 +49,25 @@ def peaks(report: Report) -> None:
                 ),
                 f"{own.milliseconds / plain.milliseconds:.2f}",
             )
+
+
+def fine_tune(report: Report) -> None:
+    """The step of `make finetune`, for the config of Llama-2-7B."""
+    if not report.on_gpu:
+        return
+    rates = tuple(10000 ** (-np.arange(0, 128, 2) / 128))
+    config = Config(32000, 4096, 11008, 32, 32, 32, 128, 1e-5, False, 4096, rates)
+    dtype, tx = optimizers.setup("stochastic+factored", optimizers.schedule(1e-4, 30))
+    params = workloads.abstract(model.shapes(config), dtype)
+    train_step = step.train_step(tx, step.loss_function(config, dtype), in_backward=True)
+    arguments = (
+        params,
+        jax.eval_shape(tx.init, params),
+        {},
+        jax.ShapeDtypeStruct((1, 2049), np.int32),
+    )
+    compiled = compilers.compile_step(
+        lambda *x: train_step(*x)[:2], compilers.mesh("H100"), *arguments
+    )
+    cell = report.figure("the peak of the 7B fine-tune", compiled.peak / 1e9, 25)
+    print(f"\nH100: the fine-tune's step for Llama-2-7B takes {cell} GB at 2048 tokens")

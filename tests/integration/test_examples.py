@@ -1,8 +1,6 @@
 """The examples, the notebook and the benchmarks, at small sizes."""
 
-import argparse
 import importlib
-import json
 import re
 import sys
 from pathlib import Path
@@ -13,11 +11,10 @@ import nbformat
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import save_file
 
 import optax_mp as omp
 from benchmarks import harness, step, workloads
-from examples import data, finetune, gpt2, hub, model, training
+from examples import data, model, training
 from tests.helpers import assert_same_bits
 
 SIZE = model.Size(width=16, heads=2, layers=1)
@@ -126,40 +123,6 @@ def test_bad_text(content, message, tmp_path):
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         data.Corpus.of_bytes(tmp_path / "text")
-
-
-def test_fine_tuning_a_tiny_checkpoint(tmp_path, capsys):
-    layers = {
-        "attn.c_attn": (8, 24),
-        "attn.c_proj": (8, 8),
-        "mlp.c_fc": (8, 32),
-        "mlp.c_proj": (32, 8),
-    }
-    layers = {f"h.0.{k}": v for k, v in (layers | {"ln_1": (8,), "ln_2": (8,)}).items()} | {
-        "ln_f": (8,)
-    }
-    shapes = {f"{k}.weight": v for k, v in (layers | {"wte": (256, 8), "wpe": (64, 8)}).items()}
-    shapes |= {f"{k}.bias": v[-1:] for k, v in layers.items()}
-    saved = {
-        f"transformer.{k}": np.asarray(x)
-        for k, x in workloads.normal(shapes, 0.3, np.float32, 0).items()
-    }
-    save_file(saved, tmp_path / "model.safetensors")
-    config = dict(vocab_size=256, n_positions=64, n_embd=8, n_head=2, n_layer=1)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(SystemExit, match=r"lacks tokenizer\.json"):
-        hub.locate(str(tmp_path))
-    (tmp_path / "tokenizer.json").touch()
-
-    size, weights = gpt2.load(hub.locate(str(tmp_path)))
-    keys = weights["blocks"][0]["attn"]["key"]["kernel"][...]
-    np.testing.assert_array_equal(keys[:, 1], saved["transformer.h.0.attn.c_attn.weight"][:, 12:16])
-    args = argparse.Namespace(
-        modes=["remainder+int8"], steps=9, learning_rate=0.02, plot=tmp_path / "a.png"
-    )
-    finetune.compare(size, weights, data.Corpus.of_bytes(), args)
-    before, after = map(float, capsys.readouterr().out.splitlines()[3].split()[2:4])
-    assert after < before - 0.2
 
 
 def test_the_notebook_finds_and_cures_its_faults():

@@ -1,0 +1,35 @@
+"""A run's checkpoints, which only a run with the same settings resumes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        latest_two = ocp.checkpoint_managers.LatestN(2)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=latest_two, cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self.steps_done = self._manager.latest_step() or 0
+        record = folder / "settings.json"
+        if not self.steps_done:
+            record.write_text(json.dumps(settings, indent=2))
+        elif changed := [
+            k for k, x in json.loads(record.read_text()).items() if settings.get(k) != x
+        ]:
+            raise SystemExit(
+                f"{folder} holds a run with another {' and '.join(changed)}. Give the same "
+                "arguments to resume it, or another --output to start anew."
+            )
+
+    def restore(self, like: Any) -> Any:
+        return self._manager.restore(self.steps_done, args=ocp.args.StandardRestore(like))
+
+    def save(self, steps_done: int, tree: Any) -> None:
+        self._manager.save(steps_done, args=ocp.args.StandardSave(tree))
+        self._manager.wait_until_finished()

@@ -1,0 +1,102 @@
+"""A Llama in plain float32 JAX, with its layers under a scan.
+
+The weights have their checkpoint's names, but for "model." and the layer's number: the layers are
+stacked. LoRA's `NAME.lora_A.weight` and `NAME.lora_B.weight` may stand beside any `NAME.weight`.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from examples.llama.config import Config
+
+Weights = dict[str, jax.Array]
+LAYERS = "layers."
+ADAPTED = "q_proj", "k_proj", "v_proj", "o_proj"
+
+
+def shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    width, hidden = config.hidden_size, config.intermediate_size
+    queries, keys = (
+        n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, queries),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (hidden, width),
+        "mlp.up_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
+    }
+    found = {LAYERS + name: (config.num_hidden_layers, *shape) for name, shape in layer.items()}
+    found |= {"embed_tokens": (config.vocab_size, width), "norm": (width,)}
+    if not config.tie_word_embeddings:
+        found["lm_head"] = found["embed_tokens"]
+    return {f"{name}.weight": shape for name, shape in found.items()}
+
+
+def initial_adapters(config: Config, rank: int) -> Weights:
+    """They start by changing nothing. Their scale, LoRA's alpha over its rank, is 1."""
+    rng, adapters = np.random.default_rng(0), {}
+    for key, shape in shapes(config).items():
+        if (name := key.removesuffix(".weight")).endswith(ADAPTED):
+            layers, outputs, inputs = shape
+            adapters[f"{name}.lora_A.weight"] = rng.normal(0, inputs**-0.5, (layers, rank, inputs))
+            adapters[f"{name}.lora_B.weight"] = np.zeros((layers, outputs, rank))
+    return {name: jnp.asarray(x, jnp.float32) for name, x in adapters.items()}
+
+
+def _linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    y = x @ weights[f"{name}.weight"].T
+    if f"{name}.lora_A.weight" in weights:
+        y += x @ weights[f"{name}.lora_A.weight"].T @ weights[f"{name}.lora_B.weight"].T
+    return y
+
+
+def _norm(config: Config, gain: jax.Array, x: jax.Array) -> jax.Array:
+    return gain * x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + config.rms_norm_eps)
+
+
+def _rotate(config: Config, x: jax.Array) -> jax.Array:
+    """Rotary positions. The angles are a matmul, as in most ports: 16 bits would ruin them."""
+    positions = jnp.arange(x.shape[1], dtype=jnp.float32)
+    angles = (positions[:, None] @ jnp.array([config.rotary_rates]))[:, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _layer(config: Config, x: jax.Array, weights: Weights) -> tuple[jax.Array, None]:
+    linear = functools.partial(_linear, weights)
+    h = _norm(config, weights["input_layernorm.weight"], x)
+    query, key, value = (
+        linear(f"self_attn.{name}_proj", h).reshape(*x.shape[:2], -1, config.head_dim)
+        for name in "qkv"
+    )
+    mixed = jax.nn.dot_product_attention(
+        _rotate(config, query), _rotate(config, key), value, is_causal=True
+    )
+    x += linear("self_attn.o_proj", mixed.reshape(*x.shape[:2], -1))
+    h = _norm(config, weights["post_attention_layernorm.weight"], x)
+    gated = jax.nn.silu(linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h)
+    return x + linear("mlp.down_proj", gated), None
+
+
+def logits(config: Config, weights: Weights, tokens: jax.Array) -> jax.Array:
+    layers = {
+        name.removeprefix(LAYERS): x for name, x in weights.items() if name.startswith(LAYERS)
+    }
+    table = weights["embed_tokens.weight"]
+    x, _ = jax.lax.scan(jax.checkpoint(functools.partial(_layer, config)), table[tokens], layers)
+    return _norm(config, weights["norm.weight"], x) @ weights.get("lm_head.weight", table).T
+
+
+def loss(config: Config, weights: Weights, batch: jax.Array) -> jax.Array:
+    predicted = logits(config, weights, batch[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(predicted, batch[:, 1:]).mean()
