@@ -51,7 +51,6 @@ bench: $(VENV)/.has-bench
 	$(RUN) benchmarks.muon
 	$(RUN) benchmarks.train_step
 	$(RUN) benchmarks.tracing
-	$(RUN) benchmarks.readers
 	$(RUN) benchmarks.parity
 	$(RUN) benchmarks.soak
 

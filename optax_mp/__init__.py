@@ -13,7 +13,8 @@ from optax_mp._clipping.limits import (
 from optax_mp._clipping.spikes import SpikeState, clip_spikes
 from optax_mp._core.warn import MixedPrecisionWarning
 from optax_mp._formats.adam_store import AdamState
-from optax_mp._formats.layout import Layout, layout
+from optax_mp._formats.layout import Layout
+from optax_mp._formats.layout_options import layout
 from optax_mp._in_backward.transform import step_in_backward
 from optax_mp._numerics.newton_schulz import newton_schulz
 from optax_mp._optimizers.adam import adamw, scale_by_adam
@@ -52,7 +53,7 @@ from optax_mp._state.weights import (
     with_master_params,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AdamState",

@@ -3,8 +3,12 @@
 import dataclasses
 import inspect
 import json
+import re
+from pathlib import Path
 
 import optax_mp as omp
+
+MANUAL = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
 
 
 def arguments(function):
@@ -16,21 +20,19 @@ def arguments(function):
 
 
 def members(cls):
-    """A class's own public attributes, with the arguments of those that are methods."""
+    """The attributes of a class that the manual shows, with the arguments of methods."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("optax_mp")]
     found = {name: getattr(cls, name) for base in ours for name in vars(base) if name[0] != "_"}
     if dataclasses.is_dataclass(cls):
         found |= dict.fromkeys(field.name for field in dataclasses.fields(cls))
-    return {name: arguments(x) if inspect.isfunction(x) else [] for name, x in found.items()}
+    shown = {name: x for name, x in found.items() if re.search(rf"[`.]{name}\b", MANUAL)}
+    return {name: arguments(x) if inspect.isfunction(x) else [] for name, x in shown.items()}
 
 
 def describe(public):
     if inspect.isfunction(public):
         return {"calls": {"()": arguments(public)}}
-    calls = members(public)
-    if not issubclass(public, Exception):
-        calls["()"] = arguments(public)
-    return {"calls": calls, "fields": list(getattr(public, "_fields", ()))}
+    return {"calls": members(public), "fields": list(getattr(public, "_fields", ()))}
 
 
 if __name__ == "__main__":

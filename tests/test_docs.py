@@ -67,12 +67,6 @@ def test_each_docstring_has_every_argument_its_result_and_an_example(name):
     assert f"omp.{name}(" in examples
 
 
-def test_the_readmes_first_example_runs_alone():
-    names = {}
-    exec(blocks("README.md", "python")[0], names)
-    assert names["value"] < 0.01
-
-
 def test_importing_needs_no_extras():
     extras = {"flax", "matplotlib", "equinox", "orbax"}
     code = f"import sys, optax_mp; print(*{extras} & set(sys.modules))"

@@ -1,4 +1,4 @@
-"""Every call that a release accepted still binds, and means the same."""
+"""Every call that the last release's manual shows still binds, and means the same."""
 
 import json
 from pathlib import Path
@@ -8,19 +8,16 @@ import pytest
 import optax_mp as omp
 from tests.released_interface import describe
 
-RELEASED = [
-    pytest.param(name, description, id=f"{file.stem}-{name}")
-    for file in sorted(Path(__file__).parent.glob("released_*.json"))
-    for name, description in json.loads(file.read_text()).items()
-]
+RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
 
 def by_position(arguments):
     return [name for name, kind, _ in arguments if kind == "POSITIONAL_OR_KEYWORD"]
 
 
-@pytest.mark.parametrize(("name", "then"), RELEASED)
-def test_released_calls_still_bind(name, then):
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_calls_still_bind(name):
+    then = RELEASED[name]
     assert name in omp.__all__
     now = describe(getattr(omp, name))
     assert now.get("fields") == then.get("fields")

@@ -31,6 +31,7 @@ PARTS = {
     "accumulation": fitting.accumulation,
     "backward": in_backward.peaks,
     "backward-others": in_backward.other_optimizers,
+    "backward-fitting": in_backward.largest_model,
     "blocks": blocks.peaks,
     "finetune": blocks.fine_tune,
     "muon": muon.step,

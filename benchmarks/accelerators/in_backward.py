@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import optax_mp as omp
 from benchmarks import harness, transformer, workloads
 from benchmarks.accelerators import compilers
+from benchmarks.accelerators.fitting import GIGABYTES
 from benchmarks.accelerators.report import Report
 from benchmarks.arithmetic import operations
 from benchmarks.harness import table_row
@@ -133,3 +135,16 @@ def other_optimizers(report: Report) -> None:
         print(
             f"\non eight devices, {flag=}: {sharded.gigabytes:.1f} GB, {dict(sharded.collectives)}"
         )
+
+
+def largest_model(report: Report) -> None:
+    if not report.on_gpu or report.bounded_only:
+        return
+    sizes = transformer.LLAMA_2_7B, transformer.THIRTEEN_BILLION, transformer.TWENTY_FOUR_BILLION
+    steps = [figures(THREE_BYTES, size, True) for size in (*sizes, sizes[-1]._replace(layers=56))]
+    billions = np.interp(
+        GIGABYTES, [x.gigabytes for x in steps], [x.parameters / 1e9 for x in steps]
+    )
+    columns = [f"fits {limit} GB" for limit in GIGABYTES]
+    report.table("the three-byte mode with step_in_backward", "13.0B, GB", *columns)
+    table_row(f"{steps[1].gigabytes:.0f}", *(f"{x:.1f}B" for x in billions))

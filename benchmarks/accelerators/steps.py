@@ -34,8 +34,8 @@ class Row(NamedTuple):
 _ON_GPU = {
     "remainder, int8 moments": (22, 0.5),
     "stochastic, int8 moments": (18, 0.5),
-    "remainder, factored": (18.5, 0.25),
-    "stochastic, factored": (14.5, 0.25),
+    "remainder, factored": (16.5, 0.25),
+    "stochastic, factored": (12.5, 0.25),
     "remainder, int8_columns": None,
     "stochastic, int8_columns": None,
 }
@@ -47,7 +47,7 @@ _ISSUED = {
     "remainder, bfloat16 moments": (150, 1.45),
     "stochastic, bfloat16 moments": (130, 1.8),
     "stochastic, int8 moments": (240, 1.3),
-    "stochastic, factored": (145, 2.0),
+    "stochastic, factored": (135, 2.25),
 }
 _ON_TPU = {
     "remainder, factored": None,

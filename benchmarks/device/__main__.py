@@ -38,6 +38,8 @@ FIRST = [
     ("train", BY_HAND),
     ("train", "full"),
     ("train", "stochastic, factored"),
+    ("train", programs.IN_BACKWARD),
+    ("gradients", programs.BLOCKWISE),
     ("exactness", "casts"),
     ("exactness", "rounding"),
     ("muon", "optax.contrib.muon"),

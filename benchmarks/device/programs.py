@@ -48,6 +48,8 @@ TRAINED = (
     "stochastic, factored",
 )
 CUDNN = "autocast, cuDNN attention"
+IN_BACKWARD = "stochastic, factored, step_in_backward"
+BLOCKWISE = "autocast, blockwise"
 
 
 class Program(NamedTuple):
@@ -82,10 +84,12 @@ def _on_the_model(scale: Scale, step: Step, init: Callable) -> Program:
 
 def _train_steps(scale: Scale) -> dict[str, Program]:
     loss = transformer.loss_function(scale.model)
-    return {
+    steps = {
         name: _on_the_model(scale, STEPS[name].train_step(loss), STEPS[name].init)
         for name in TRAINED
     }
+    plain = steps["stochastic, factored"]
+    return steps | {IN_BACKWARD: plain._replace(step=omp.step_in_backward(plain.step))}
 
 
 def _gradients(scale: Scale) -> dict[str, Program]:
@@ -101,6 +105,7 @@ def _gradients(scale: Scale) -> dict[str, Program]:
         "autocast": omp.autocast(loss),
         "autocast, float8": omp.autocast(loss, products="float8"),
         CUDNN: omp.autocast(transformer.loss_function(scale.model, attention=_with_cudnn)),
+        BLOCKWISE: omp.autocast(omp.blockwise(loss)),
         'autocast, lower=".*"': omp.autocast(loss, lower=".*"),
     }
     return {name: program(fn) for name, fn in losses.items()}

@@ -33,7 +33,8 @@ def _warn_of_whole(stretch: stretches.Stretch, reason: str) -> None:
 
 def _exits(dag: Dag, max_bytes: float) -> dict[Node, tuple[Planner, Step, Rows]]:
     found, outputs = stretches.find(dag, max_bytes), set(dag.outputs)
-    computed, exits = activations(dag) if found else set(), {}
+    computed = activations(dag) if found else set()
+    exits: dict[Node, tuple[Planner, Step, Rows]] = {}
     for stretch in found:
         if not outputs.isdisjoint(stretch.wide):
             _warn_of_whole(

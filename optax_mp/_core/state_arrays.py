@@ -1,13 +1,8 @@
 """How a state says what it holds. The readers go by this, and know no class of ours.
 
-A state is a NamedTuple. It may have:
-
-- `kind()`, if its place in a chain matters: see `Kind`.
-- `holdings()`, which lists its arrays that are not scalars.
-- `family()`, a name that it shares with the other classes that `carry_over` may fill it from.
-- `to_plain` and `from_plain`, if it keeps its arrays in a format: see `Portable`.
-- `check_continues(old)`, which raises if `carry_over` can't fill it from `old`.
-- `expanded()`, if it only stores another state more compactly: itself, with that one as it runs.
+A state is a NamedTuple. If its place in a chain matters, it has a `kind()`: see `Kind`. Whatever
+else it can say is a protocol of this file: `Holder`, `InAFamily`, `Portable`, `Continuing` and
+`Compact`.
 
 The states of other libraries say nothing, so their arrays are told by path and shape.
 """
@@ -104,10 +99,36 @@ def owner_by_path(path: str, params: Collection[str]) -> str | None:
     return None
 
 
+@runtime_checkable
+class Holder(Protocol):
+    def holdings(self) -> list[StateArray]:
+        """Its arrays that are not scalars."""
+
+
+@runtime_checkable
+class InAFamily(Protocol):
+    def family(self) -> str:
+        """A name that it shares with the other classes that `carry_over` may fill it from."""
+
+
+@runtime_checkable
+class Continuing(Protocol):
+    def check_continues(self, old: Any) -> None:
+        """Raises if `carry_over` can't fill it from `old`."""
+
+
+@runtime_checkable
+class Compact(Protocol):
+    """A state that only stores another one more compactly."""
+
+    def expanded(self) -> Any:
+        """Itself, with that one as it runs."""
+
+
 def declared_by(record: Any) -> list[StateArray]:
     if isinstance(record, optax.MultiStepsState):
         return each_leaf(Role.ACCUMULATOR, record.acc_grads)
-    return record.holdings() if hasattr(record, "holdings") else []
+    return record.holdings() if isinstance(record, Holder) else []
 
 
 def declared(state: PyTree) -> Iterator[StateArray]:

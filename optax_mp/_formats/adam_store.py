@@ -15,7 +15,8 @@ from optax_mp._core.sharding import copied_to, varying_like
 from optax_mp._core.state_arrays import Plain, Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, path_id, replace
 from optax_mp._core.updates import trainable
-from optax_mp._formats.layout import PACKED, Layout, LayoutOptions
+from optax_mp._formats.layout import PACKED, Layout
+from optax_mp._formats.layout_options import LayoutOptions
 from optax_mp._formats.moment_format import AdamRule, Key, MomentFormat, Moments
 from optax_mp._formats.moments import named
 from optax_mp._formats.recognition import format_of

@@ -4,21 +4,15 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from optax_mp._core import checks
 from optax_mp._core.dtypes import compute_dtype
 from optax_mp._core.tables import PathReport, Table, shape_text
-from optax_mp._core.trees import PyTree
-from optax_mp._core.updates import trainable
 from optax_mp._formats.moment_format import MomentFormat
-from optax_mp._formats.moments import MomentsSpec, chosen, named
+from optax_mp._formats.moments import named
 from optax_mp._numerics.packing import offsets
 
 PACKED = "<packed>"  # stands for a path, where the flat arrays are treated like one more leaf
-_PACK_BELOW = 8192
-_ALIGNMENT = 64
 
 
 class Slot(NamedTuple):
@@ -64,10 +58,6 @@ class Layout(PathReport[Slot]):
         storage = self.format.for_dtype(self[path].dtype)
         return storage if storage.suits(self[path].shape) else storage.for_small_leaves
 
-    def quantized(self, dtype: np.dtype) -> bool:
-        """Whether the moments of a leaf of `dtype` are quantized."""
-        return self.format.for_dtype(dtype).has_scales
-
     def stats(self) -> dict[str, Any]:
         """`leaves`, `elements`, `momentum_bytes`, `variance_bytes`, `padding_bytes`, `utilization`.
 
@@ -106,68 +96,3 @@ class Layout(PathReport[Slot]):
         return Table(
             f"Adam moments, {self.moments}", ("leaf", "shape", "size", "offset"), rows, summary
         )
-
-
-class LayoutOptions(NamedTuple):
-    """The checked arguments that, with a tree, decide a layout."""
-
-    moments: str
-    pack_below: float
-    alignment: int
-
-    @classmethod
-    def checked(
-        cls, moments: MomentsSpec, mu_dtype: Any, pack_below: float | None, alignment: int | None
-    ) -> "LayoutOptions":
-        storage = chosen(moments, mu_dtype)
-        below = checks.static("pack_below", pack_below, _PACK_BELOW)
-        step = checks.count("alignment", checks.static("alignment", alignment, _ALIGNMENT))
-        if step % (itemsize := storage.for_small_leaves.dtypes[0].itemsize):
-            raise ValueError(
-                f"alignment is in bytes, and must be a multiple of {itemsize}, but got {step}."
-            )
-        return cls(storage.name, checks.non_negative("pack_below", below), step)
-
-    def of(self, leaves: Mapping[str, Any]) -> Layout:
-        packed = [
-            path
-            for path, x in leaves.items()
-            if x.size < self.pack_below and compute_dtype(x.dtype) == np.float32
-        ]
-        if PACKED in leaves and PACKED not in packed:
-            raise ValueError(
-                f"Adam's state keeps the name {PACKED!r} for itself. Rename that leaf."
-            )
-        return Layout(leaves, packed, self.moments, self.alignment)
-
-
-def layout(
-    params: PyTree,
-    *,
-    moments: MomentsSpec = "float32",
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    pack_below: float | None = None,
-    alignment: int | None = None,
-) -> Layout:
-    """Describes the state that `scale_by_adam` and `adamw` keep with the same arguments.
-
-    Args:
-        params: Arrays, or the result of `jax.eval_shape`.
-        moments: How the moments are stored: "float32", "bfloat16", "int8", "int8_columns" or
-            "factored".
-        mu_dtype: bfloat16 or float16, if the first moment alone has 16 bits.
-        pack_below: The moments of leaves with fewer elements than this share two flat arrays. The
-            others keep arrays of their own, which shard with their weights. None is 8192;
-            `math.inf` packs all.
-        alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
-
-    Returns:
-        A `Layout`, which maps each leaf's path to its `offset`, `size` and `shape`, and prints as a
-        table. The offset is None for a leaf that isn't packed.
-
-    Examples:
-        >>> places = omp.layout({"a": jnp.zeros(3), "b": jnp.zeros((2, 5))})
-        >>> places["b"].offset, places["b"].size, places.stats()["momentum_bytes"]
-        (16, 10, 128)
-    """
-    return LayoutOptions.checked(moments, mu_dtype, pack_below, alignment).of(trainable(params))

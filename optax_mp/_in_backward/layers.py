@@ -123,7 +123,8 @@ def _is_large(size: int, gradients: frozenset[Var]) -> bool:
 
 def analyse(dag: Dag) -> tuple[Analysis, dict[Var, Node]]:
     """The analysis of the gradients that never need be whole, and the others' obstacles."""
-    gradients, obstacles = set(stacked_gradients(dag)), {}
+    gradients = set(stacked_gradients(dag))
+    obstacles: dict[Var, Node] = {}
     while (analysis := Analysis(dag, gradients)).obstacles:
         obstacles |= analysis.obstacles
         gradients = gradients - obstacles.keys()

@@ -14,7 +14,7 @@ from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import as_updates, trainable
 from optax_mp._formats import adam_store
 from optax_mp._formats.adam_store import AdamState
-from optax_mp._formats.layout import LayoutOptions
+from optax_mp._formats.layout_options import LayoutOptions
 from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.norms import safe_sqrt
 from optax_mp._optimizers.descent import descend, on_upcast_leaves

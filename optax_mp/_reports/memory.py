@@ -30,7 +30,7 @@ class MemoryReport(Report):
     masters: int
     moments: int
     rest: int
-    undeclared: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    undeclared: tuple[str, ...]
 
     @property
     def total(self) -> int:

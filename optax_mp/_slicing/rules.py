@@ -127,7 +127,7 @@ def _slice(node: Node, cut: Cut) -> Cuts | None:
     strides = node.params["strides"]
     is_dense = strides is None or strides[cut.axis] == 1
     shifted = _shifted(node, cut, node.params["start_indices"][cut.axis]) if is_dense else None
-    return shifted and [shifted]  # type: ignore[return-value]
+    return shifted and [shifted]
 
 
 def _run_slice(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
@@ -185,7 +185,7 @@ _ELEMENTWISE = """
     pvary psum psum_invariant pmax pmin
 """
 # A reduction over all rows is the same reduction over those of each block.
-_FINISH = {
+_FINISH: dict[str, Callable] = {
     "reduce_sum": jnp.sum,
     "reduce_prod": jnp.prod,
     "reduce_max": jnp.max,

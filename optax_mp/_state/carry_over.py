@@ -12,6 +12,8 @@ from optax_mp._core import checks, search, wiring
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.state_arrays import (
+    Compact,
+    Continuing,
     Plain,
     Portable,
     Role,
@@ -72,7 +74,7 @@ class _Carrier:
         self.same_tree = len(self.surviving) == len(self.old_weights) == len(self.weights)
 
     def fill(self, substate: Any, counterpart: Any, sources: list[Any]) -> Any:
-        if counterpart is not None and hasattr(substate, "check_continues"):
+        if counterpart is not None and isinstance(substate, Continuing):
             substate.check_continues(counterpart)
         substate = with_arrays(substate, self._from_masters)
         if sources and isinstance(adapter(substate), Portable):
@@ -160,7 +162,7 @@ class _Carrier:
 
 def _expanded(state: PyTree) -> PyTree:
     state = jax.tree.map(on_device, state)
-    return search.map_records(lambda x: x.expanded() if hasattr(x, "expanded") else x, state)
+    return search.map_records(lambda x: x.expanded() if isinstance(x, Compact) else x, state)
 
 
 def _checked_state(name: str, state: Any, params: PyTree) -> PyTree:

@@ -11,7 +11,7 @@ import jax
 import optax
 
 from optax_mp._core import search
-from optax_mp._core.state_arrays import declared, owner_by_path
+from optax_mp._core.state_arrays import InAFamily, declared, owner_by_path
 from optax_mp._core.trees import Leaves, PyTree, by_path
 from optax_mp._core.warn import warn
 from optax_mp._state.optax_states import adapter
@@ -30,8 +30,8 @@ class Substate(NamedTuple):
 
 def family(state: Any) -> Any:
     """What substates that can continue each other have in common."""
-    says = getattr(adapter(state), "family", None)
-    return says() if callable(says) else type(state)
+    adapted = adapter(state)
+    return adapted.family() if isinstance(adapted, InAFamily) else type(state)
 
 
 def _trained(group_state: PyTree, weights: Leaves) -> frozenset[str]:

@@ -163,13 +163,17 @@ everywhere = pytest.mark.parametrize(
 )
 
 
+def to_muon(routes):
+    return {path for path, route in routes.items() if str(route) != "adamw"}
+
+
 @everywhere
 def test_one_line_sends_the_hidden_matrices_to_muon_and_nothing_else(model, framework, scanned):
     params = parameters(model, framework, scanned)
     routes = omp.muon_routes(params, **one_line(model, framework, scanned))
-    assert (set(routes.folds), routes.doubts) == (hidden(model, params), {})
-    for path, fold in routes.folds.items():
-        count, inputs, outputs = fold.sizes(routes[path].shape)
+    assert (to_muon(routes), routes.doubts) == (hidden(model, params), {})
+    for path in to_muon(routes):
+        count, inputs, outputs = routes[path].axes.sizes(routes[path].shape)
         assert count % LAYERS == 0 or not scanned
         assert outputs > inputs or not re.search("up_proj|wi_0|fc1|in_proj|Dense_0", path)
 
@@ -186,7 +190,7 @@ def test_with_less_said_no_other_leaf_reaches_muon_in_silence(model, framework, 
             assert arguments is not attempts[-1]
             assert "stacked=" in str(refusal)  # noqa: PT017
             continue
-        assert set(routes.doubts) == set(routes.folds) - hidden(model, params)
+        assert set(routes.doubts) == to_muon(routes) - hidden(model, params)
 
 
 @pytest.mark.parametrize("shape", [(D, 1), (1, D)])

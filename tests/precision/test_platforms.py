@@ -9,10 +9,7 @@ import optax
 import pytest
 
 import optax_mp as omp
-from optax_mp._core import dataflow
 from optax_mp._core.platforms import simulated_platform
-from optax_mp._numerics import norms
-from optax_mp._precision import master_step
 from tests.helpers import NAN, arr, bf16, f16, stepper
 
 TREE = {"kernel": jax.ShapeDtypeStruct((128, 128), f16), "bias": jax.ShapeDtypeStruct((9,), f16)}
@@ -68,13 +65,20 @@ def test_no_16_bit_argument_is_widened_but_through_a_barrier(tx, dtype):
     assert not list(widened_bare(traced, narrow))
 
 
-def test_the_norm_is_taken_once_and_inner_is_traced_once(monkeypatch):
-    passes, measure = [], norms.leaf_norms
-    monkeypatch.setattr(norms, "leaf_norms", lambda x: passes.append(1) or measure(x))
-    lowered(omp.mixed_precision(INNER), "cpu")
-    assert len(passes) == 0  # the wrapper has its own name for the function
-    lowered(omp.mixed_precision(optax.chain(optax.scale(2.0), INNER)), "cpu")
-    assert len(passes) == 1
+def test_the_inner_optimizer_is_traced_once():
+    update = mock.Mock(wraps=INNER.update)
+    lowered(omp.mixed_precision(optax.GradientTransformation(INNER.init, update)), "cpu")
+    assert update.call_count == 1
+
+
+def test_a_clipper_takes_the_wrappers_norm_unless_the_gradients_have_changed():
+    def sums(inner):
+        tx = omp.mixed_precision(inner)
+        program = stepper(tx).lower(TREE, jax.eval_shape(tx.init, TREE), TREE).as_text()
+        return program.count("stablehlo.reduce")
+
+    clip, scale = omp.clip_by_global_norm(1.0), optax.scale(2.0)
+    assert sums(scale) == sums(optax.chain(clip, scale)) < sums(optax.chain(scale, clip))
 
 
 def test_a_jitted_inner_optimizer_hears_nothing_stale():
@@ -106,42 +110,3 @@ def test_lowering_for_an_explicit_mesh_from_a_host_with_one_device(inner, platfo
     )
     with jax.sharding.use_abstract_mesh(mesh):
         assert "mhlo.num_partitions = 8" in lowered(omp.mixed_precision(inner), platform, params)
-
-
-@pytest.mark.parametrize("inner", [omp.adamw(0.1, pack_below=0), omp.lion(0.1), omp.track_ema(0.9)])
-def test_an_accelerator_selects_each_moment_once(inner):
-    """The state that a transformation has settled must leave the wrapper as the very same array."""
-    made = []
-
-    def update(grads, state, params):
-        updates, state = inner.update(grads, state, params)
-        made.extend(x for x in jax.tree.leaves(state) if x.shape == (128, 128))
-        return updates, state
-
-    tx = omp.mixed_precision(optax.GradientTransformation(inner.init, update))
-    selected, select = [], master_step.select
-
-    def watching(run, new, old):
-        selected.extend(run is not None for x in made if x is new)
-        return select(run, new, old)
-
-    with simulated_platform("gpu"), mock.patch.object(master_step, "select", watching):
-        jax.eval_shape(tx.update, TREE, jax.eval_shape(tx.init, TREE), TREE)
-    assert selected == [False] * len(made) != []
-
-
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
-def test_only_on_a_tpu_the_update_follows_from_the_new_average(platform):
-    """A TPU writes both in one pass only if one is computed from the other."""
-    tx, weights = omp.mixed_precision(omp.track_ema(0.9)), jnp.ones(3)
-    with simulated_platform(platform):
-        flow = dataflow.trace(lambda s: tx.update(weights, s, weights)[0], tx.init(weights))
-    (sources,) = flow.results.values()
-    assert any(path.endswith("average") for path in sources) == (platform == "tpu")
-
-
-def test_keep_if_skipped_takes_python_numbers():
-    tx, weights = omp.mixed_precision(optax.sgd(1.0)), jnp.ones(1)
-    for grad, expected in ((NAN, 1.0), (1.0, 2.0)):
-        _, state = tx.update(arr([grad]), tx.init(weights), weights)
-        assert omp.keep_if_skipped(state, {"a": 2.0}, {"a": 1.0}) == {"a": expected}

@@ -23,18 +23,18 @@ _DOUBTS_SHOWN = 8
 
 
 class Route(NamedTuple):
-    """Where a leaf goes, and why. `fold` is None for AdamW."""
+    """Where a leaf goes, and why. `axes` is None for AdamW."""
 
     shape: tuple[int, ...]
-    fold: MatrixAxes | None
+    axes: MatrixAxes | None
     reason: str
     lengths: tuple[int, ...] = ()  # as in `Pieces`
     doubt: Doubt | None = None
 
     def __str__(self) -> str:
-        if self.fold is None:
+        if self.axes is None:
             return "adamw"
-        count, inputs, outputs = self.fold.sizes(self.shape)
+        count, inputs, outputs = self.axes.sizes(self.shape)
         widths = [outputs * part // sum(self.lengths) for part in self.lengths] or [outputs]
         if len(set(widths)) == 1:
             count, widths = count * len(widths), widths[:1]
@@ -44,10 +44,6 @@ class Route(NamedTuple):
 
 class Routes(PathReport[Route]):
     """A mapping from each leaf's path to its route. `muon_routes` makes one."""
-
-    @property
-    def folds(self) -> dict[str, MatrixAxes]:
-        return {path: route.fold for path, route in self.items() if route.fold is not None}
 
     @property
     def doubts(self) -> dict[str, Doubt]:
@@ -64,14 +60,15 @@ class Routes(PathReport[Route]):
             )
             for path, r in self.items()
         ]
-        summary = f"{len(self.folds):,} leaves to Muon, {len(self) - len(self.folds):,} to AdamW"
+        to_muon = len(pieces_of(self))
+        summary = f"{to_muon:,} leaves to Muon, {len(self) - to_muon:,} to AdamW"
         if self.doubts:
             summary += f"; {len(self.doubts):,} doubtful"
         return Table("Routes", ("leaf", "shape", "route (in×out)", "because"), rows, summary)
 
 
 def pieces_of(routes: Routes) -> dict[str, Pieces]:
-    return {path: Pieces(fold, routes[path].lengths) for path, fold in routes.folds.items()}
+    return {path: Pieces(x.axes, x.lengths) for path, x in routes.items() if x.axes is not None}
 
 
 def _only(path: str) -> str:
