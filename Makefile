@@ -7,7 +7,7 @@ COMPILERS ?= .venv-compilers
 PLATFORMS ?= H100
 MODELS ?= .venv-models
 
-.PHONY: demo test test-jax lint docs bench accelerators finetune lora models
+.PHONY: demo test test-examples test-jax lint docs bench accelerators finetune lora models
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples.demo $(ARGS)
@@ -17,10 +17,15 @@ PYTEST := $(RUN) pytest -q -n 2
 QUICKLY := QUICK_CODEGEN=1 $(PYTEST) -m "not usual_codegen"
 ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration/test_devices*.py
 
+OF_EXAMPLES := $(addprefix tests/integration/test_,examples.py finetune.py benchmark_on_a_device.py)
+
 test: $(VENV)/.has-test
 	$(ON_EIGHT)
-	$(PYTEST) -m usual_codegen tests/precision tests/autocast
-	$(QUICKLY) --ignore-glob "*/test_devices*.py"
+	$(PYTEST) -m usual_codegen tests/precision tests/autocast tests/slicing
+	$(QUICKLY) --ignore-glob "*/test_devices*.py" $(OF_EXAMPLES:%=--ignore %)
+
+test-examples: $(VENV)/.has-test
+	$(QUICKLY) $(OF_EXAMPLES)
 
 # The part that another version of jax could break: tracing, sharding, lowering, rounding and
 # saving. The rounding runs with the machine code that users get.
@@ -28,7 +33,7 @@ test-jax: $(VENV)/.has-test
 	$(ON_EIGHT) -k "not int8"
 	$(PYTEST) tests/precision/test_master.py tests/clipping/test_clipping.py
 	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/autocast \
-		tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
+		tests/slicing tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
 		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
 		tests/integration/test_frameworks.py tests/reports/test_rounding.py
 
@@ -68,9 +73,17 @@ $(COMPILERS)/.compiles-%: $(PINS)/%.txt $(PINS)/common.txt | $(COMPILERS)/bin/py
 $(COMPILERS)/bin/python:
 	python=$$(.ci/python 3.13 $(COMPILERS)-python) && "$$python" -m venv $(COMPILERS)
 
-# Other people's models, in an environment of their own. It downloads two pretrained ones.
-models: $(MODELS)/.has-models
+# Other people's models and trainers, in environments of their own. It downloads pretrained ones.
+models: $(MODELS)/.has-models $(MODELS)-pytorch/.pinned $(MODELS)-trainers/.pinned
 	$(MODELS)/bin/python -m benchmarks.outside $(ARGS)
+	$(MODELS)-pytorch/bin/python -m benchmarks.pytorch
+	$(MODELS)-pytorch/bin/python -m benchmarks.recipes docs/recipes.md
+	JAX_NUM_CPU_DEVICES=4 $(MODELS)-trainers/bin/python -m benchmarks.recipes docs/trainers.md
+
+$(MODELS)-%/.pinned: benchmarks/%/requirements.txt
+	python=$$(.ci/python 3.11 $(@D)-python) && "$$python" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[examples]" --requirement $<
+	touch $@
 
 $(MODELS)/.has-models: $(wildcard benchmarks/outside/*.txt)
 	python=$$(.ci/python 3.13 $(MODELS)-python) && "$$python" -m venv $(MODELS)

@@ -44,6 +44,8 @@ nav:
       - moving.md
       - frameworks.md
       - recipes.md
+      - trainers.md
+      - finetune.md
       - migrating.md
   - Guides:
       - autocast.md

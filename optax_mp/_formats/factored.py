@@ -6,6 +6,11 @@ as the frequent tokens of an embedding, don't decide the columns for all others.
 
 The first moment is stored as its ratio to the root of the second. That is near 1 whatever the
 gradient's size, so it needs no scale, and the step is elementwise.
+
+As saved, `rows` and `columns` have the leaf's rank, with length 1 along the axes that they are a
+mean over. The columns are negative between `carry_over` and the next step. The second moment `v`
+is `rows * columns / mean(columns)`. The first moment is `r * sqrt(v)`, where `r` has the sign of
+the stored int8 `q`, and `|r| + 2⁻⁹` has the float32 bits of `2⁻⁹` plus `|q| * 2²⁰`.
 """
 
 import dataclasses

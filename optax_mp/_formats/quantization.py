@@ -9,6 +9,13 @@ rounding to nearest would freeze it.
 
 Fitting the scales is a reduction over arrays that are cut into groups. Quantizing is elementwise,
 with a function that spreads each group's value over its elements.
+
+As saved, trailing axes are merged until they hold 64 elements, and cut into groups along that
+axis. `"int8_columns"` instead cuts the latest axis before the last that has 64 elements, if there
+is one. With `low` and `high` shifted left by 16 bits and `step = max(ceil((high - low) / 254),
+1)`, the second moment `v` has the float32 bits `low + (q - 1) * step` for the stored value `q`, or
+is zero for `q = 0`. The first moment is `q * first_scale * 2^floor(e / 2)`, where `e` is the
+exponent of `v` (-127 for zero). Muon's and Lion's momentum is `q * scale`.
 """
 
 import functools

@@ -50,6 +50,7 @@ def tiled(tx):
 
 
 KINDS = {
+    "zeroing": omp.mixed_precision(omp.adamw(RATE), skip_nonfinite=False),
     "full": omp.mixed_precision(
         optax.chain(omp.clip_by_global_norm(1.0), omp.adamw(RATE, pack_below=20)),
         loss_scale=SCALER,

@@ -1,0 +1,64 @@
+"""`step_in_backward` and `blockwise` on eight devices."""
+
+import re
+
+import jax
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_mp as omp
+from tests.helpers import bf16, distance, random_tree, rounding_jit
+from tests.slicing.test_blockwise import largest
+from tests.slicing.test_step_in_backward import OPTIMIZERS, STACK, stacks_made
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs JAX_NUM_CPU_DEVICES=8")
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
+def mesh(request):
+    with jax.set_mesh(mesh := jax.make_mesh((8,), ("x",), (request.param,))):
+        yield mesh
+
+
+def on(mesh, tree, *axes):
+    return jax.device_put(tree, NamedSharding(mesh, P(*axes)))
+
+
+@pytest.mark.parametrize("name", ["adamw", "factored"])
+def test_the_step_in_the_backward_pass_keeps_the_shardings_and_the_weights(mesh, name):
+    tx = OPTIMIZERS[name][0]
+    weights = on(mesh, optax.tree.scale(0.1, random_tree(STACK)), None, "x")
+    x = on(mesh, random_tree({"x": (32, 64)})["x"], "x")
+
+    def layer(x, w):
+        w = jax.reshard(w, P()) if mesh.explicit_axes else w
+        return x + jax.nn.tanh((x * (1 + w["gain"])) @ w["up"]) @ w["down"], None
+
+    def step(params, state):
+        loss = omp.autocast(lambda p, x: (jax.lax.scan(layer, x, p)[0] ** 2).mean())
+        updates, state = tx.update(jax.grad(loss)(params, x), state, params)
+        return optax.apply_updates(params, updates), state
+
+    start = omp.cast_and_init(tx, weights, bf16)
+    assert stacks_made(omp.step_in_backward(step), *start) == []
+    ends = [rounding_jit(fn)(*start) for fn in (omp.step_in_backward(step), step)]
+    before = omp.master_params(*start[::-1])
+    assert distance(*(optax.tree.sub(omp.master_params(*x[::-1]), before) for x in ends)) < 0.01
+    assert ends[0][0]["up"].sharding.is_equivalent_to(weights["up"].sharding, 3)
+
+
+@pytest.mark.parametrize("axes", [("x",), (None, "x")], ids=["batch", "sequence"])
+def test_blocks_gather_nothing(mesh, axes):
+    head, x = random_tree({"head": (16, 512), "x": (8, 256, 16)}).values()
+    head, x = on(mesh, head), on(mesh, x, *axes)
+
+    def loss(head, x):
+        return jax.nn.logsumexp(x @ head, axis=-1).mean()
+
+    plain, split = map(jax.value_and_grad, (loss, omp.blockwise(loss, max_bytes=2**18)))
+    assert largest(split, head, x) <= largest(plain, head, x) / 4
+    assert distance(jax.jit(split)(head, x), jax.jit(plain)(head, x)) < 1e-5
+    program = jax.jit(split).lower(head, x).compile().as_text()
+    assert not re.findall("all-gather|all-to-all|collective-permute", program)
