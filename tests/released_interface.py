@@ -8,8 +8,6 @@ from pathlib import Path
 
 import optax_mp as omp
 
-MANUAL = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
-
 
 def arguments(function):
     """`[name, kind, default]` for each argument."""
@@ -19,22 +17,27 @@ def arguments(function):
     ]
 
 
-def members(cls):
-    """The attributes of a class that the manual shows, with the arguments of methods."""
+def members(cls, is_shown):
+    """A class's own public attributes, with the arguments of methods."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("optax_mp")]
     found = {name: getattr(cls, name) for base in ours for name in vars(base) if name[0] != "_"}
     if dataclasses.is_dataclass(cls):
         found |= dict.fromkeys(field.name for field in dataclasses.fields(cls))
-    shown = {name: x for name, x in found.items() if re.search(rf"[`.]{name}\b", MANUAL)}
+    shown = {name: x for name, x in found.items() if is_shown(name)}
     return {name: arguments(x) if inspect.isfunction(x) else [] for name, x in shown.items()}
 
 
-def describe(public):
+def describe(public, is_shown=lambda name: True):
     if inspect.isfunction(public):
         return {"calls": {"()": arguments(public)}}
-    return {"calls": members(public), "fields": list(getattr(public, "_fields", ()))}
+    return {"calls": members(public, is_shown), "fields": list(getattr(public, "_fields", ()))}
 
 
 if __name__ == "__main__":
-    rows = (f'"{name}": {json.dumps(describe(getattr(omp, name)))}' for name in omp.__all__)
+    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
+
+    def in_manual(name):
+        return re.search(rf"[`.]{name}\b", manual)
+
+    rows = (f'"{x}": {json.dumps(describe(getattr(omp, x), in_manual))}' for x in omp.__all__)
     print("{\n" + ",\n".join(rows) + "\n}")

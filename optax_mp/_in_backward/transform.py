@@ -28,7 +28,9 @@ def _leaf_name(gradient: Var, traced: Traced, dag: Dag) -> str | None:
     """The first of the step's results that has its shape, and that it reaches without mixing."""
 
     def later(var: Var) -> list[Var]:
-        return [x for node in var.readers for x in node.results if x.size >= gradient.size]
+        # What another backward loop reads is the gradient of an activation, whatever its shape.
+        readers = [x for x in var.readers if not (x.name == "scan" and x.is_backward)]
+        return [x for node in readers for x in node.results if x.size >= gradient.size]
 
     reached = set(in_order([gradient], later))
     outputs = zip(traced.result_paths, dag.outputs)
