@@ -7,7 +7,7 @@ import optax_mp as omp
 from optax_mp._core.platforms import simulated_platform
 
 # An H100's peak, in operations a second, by the operands' dtype. Full float32 has no tensor cores.
-_RATES = {"float8": 1979e12, "bfloat16": 989e12, "float16": 989e12, "float32": 67e12}
+RATES = {"float8": 1979e12, "bfloat16": 989e12, "float16": 989e12, "float32": 67e12}
 
 
 def _products(platform: str, function: Callable, *arguments: Any) -> list[Any]:
@@ -23,4 +23,4 @@ def operations(platform: str, function: Callable, *arguments: Any) -> int:
 def seconds_on_an_h100(function: Callable, *arguments: Any) -> float:
     """Each matmul at the peak rate for its own operands."""
     products = _products("gpu", function, *arguments)
-    return sum(x.operations / _RATES[x.dtypes[0].partition("_")[0]] for x in products)
+    return sum(x.operations / RATES[x.dtypes[0].partition("_")[0]] for x in products)

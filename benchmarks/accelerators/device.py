@@ -8,6 +8,7 @@ import jax
 
 from benchmarks.accelerators import compilers, instructions
 from benchmarks.accelerators.report import Report
+from benchmarks.arithmetic import RATES, operations
 from benchmarks.device import programs
 from benchmarks.harness import table_row
 
@@ -24,6 +25,9 @@ def _peak_and_estimate(part: str, program: programs.Program) -> tuple[float, flo
         compiled = compilers.compile_step(program.step, mesh, *arguments, options=options)
         if part == "steps":
             seconds = instructions.estimate(compiled.program, Path(folder)).seconds
+        elif part == "muon":  # optax's float32 operands are rounded by the matmuls' precision
+            moving = compiled.program.cost().traffic / compilers.BYTES_A_SECOND
+            seconds = moving + operations("gpu", program.step, *arguments) / RATES["float16"]
         else:
             seconds = compilers.estimated_seconds(compiled, program.step, *arguments)
     return compiled.peak / 1e9, round(1e3 * seconds, 2)
