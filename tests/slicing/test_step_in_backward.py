@@ -337,3 +337,22 @@ def test_without_the_skip_an_inf_counts_as_zero_and_is_told():
     flat = optax.chain(omp.dynamic_loss_scale(), tx)
     with pytest.raises(ValueError, match="can't go with dynamic_loss_scale"):
         flat.update(grads, flat.init(params), params)
+
+
+@pytest.mark.parametrize(
+    "reduction",
+    [jnp.max, jnp.min, lambda x: jnp.any(x == 3), lambda x: jnp.all(x < 3)],
+    ids=["max", "min", "any", "all"],
+)
+def test_a_reduction_of_the_gradient_takes_all_layers(reduction):
+    scales = np.array([2, 3, 1], np.float32)  # each layer's gradient, in every element
+
+    def step(stack):
+        def loss(stack):
+            return lax.scan(lambda y, x: (y + (x[0] * x[1]).sum(), None), 0.0, (stack, scales))[0]
+
+        return reduction(jax.grad(loss)(stack))
+
+    stack = jnp.ones(STACK["up"])
+    assert stacks_made(omp.step_in_backward(step), stack) == []
+    assert omp.step_in_backward(step)(stack) == reduction(scales)
