@@ -123,17 +123,19 @@ OPTIMIZERS = {
 
 
 def assert_same_run(tx, loss, start, steps=range(4)):
+    """Each step starts both from one state: a 16-bit model amplifies a last bit of a weight."""
     plain = step_of(tx, loss)
-    actual = train(omp.step_in_backward(plain), start, steps, overflow_at=1)
-    expected = train(plain, start, steps, overflow_at=1)
-    moved = [
-        optax.tree.sub(omp.master_params(x[1], x[0]), omp.master_params(*start[::-1]))
-        for x in (actual, expected)
-    ]
-    assert distance(*moved) < 0.01
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for key, value in expected[2].items():
-        np.testing.assert_allclose(actual[2][key], value, rtol=1e-3)
+    both = rounding_jit(omp.step_in_backward(plain)), rounding_jit(plain)
+    for index in steps:
+        actual, expected = (fn(*start, TOKENS[index], np.inf if index == 1 else 1.0) for fn in both)
+        before = omp.master_params(*start[::-1])
+        moved = [optax.tree.sub(omp.master_params(x[1], x[0]), before) for x in (actual, expected)]
+        for x, y in zip(*(jax.tree.leaves((m, s[1])) for m, s in zip(moved, (actual, expected)))):
+            assert np.array_equal(x, y, equal_nan=True) or distance(x, y) < 0.01
+        assert jax.tree.structure(actual) == jax.tree.structure(expected)
+        for key, value in expected[2].items():
+            np.testing.assert_allclose(actual[2][key], value, rtol=1e-3)
+        start = expected[:2]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

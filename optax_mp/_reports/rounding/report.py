@@ -175,7 +175,8 @@ def rounding_report(
         >>> def model(params, x):
         ...     return jnp.log(x @ params["large"]) @ params["small"]
         >>> params = {"large": jnp.full((16, 16), 5000.0), "small": jnp.eye(16)}
-        >>> report = omp.rounding_report(omp.autocast(model, jnp.float16), params, jnp.ones(16))
+        >>> x = jnp.ones((16, 16))
+        >>> report = omp.rounding_report(omp.autocast(model, jnp.float16), params, x)
         >>> report.error, report.keep
         (inf, ['^large$'])
     """
