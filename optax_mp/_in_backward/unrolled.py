@@ -82,14 +82,8 @@ class Passes:
         return any(x in self._leaves and x.node and not x.node.is_backward for x in node.operands)
 
     def _task(self, node: Node, wanted_by: int) -> Task:
-        return node, max(
-            wanted_by, self._levels[node]
-        ) if node in self._transient else self._levels[node]
-
-    def _starts_a_later_pass(self, task: Task) -> bool:
-        node, level = task
-        is_first = not any(x.node in self._transient for x in node.operands)
-        return level > 1 and node.is_backward and node in self._transient and is_first
+        level = self._levels[node]
+        return node, (max(wanted_by, level) if node in self._transient else level)
 
     def _needs(self, task: Task, waits_for: Sequence[Var] = ()) -> list[Task]:
         node, level = task
