@@ -16,6 +16,7 @@ from examples import data, hub, optimizers, options, training
 from examples.checkpoints import Checkpoints
 from examples.llama import config as configs
 from examples.llama import files, model, step
+from examples.memory import peak_bytes
 
 MODES = [mode for mode in optimizers.MODES if mode not in ("plain-bfloat16", "float8")]
 
@@ -66,7 +67,7 @@ class FineTune:
             .lower(*self._shapes(), self.corpus.batch(0))
             .compile()
         )
-        print(f"The step's compiled peak: {training.peak_bytes(compiled) / 1e9:.2f} GB", flush=True)
+        print(f"The step's compiled peak: {peak_bytes(compiled) / 1e9:.2f} GB", flush=True)
         return compiled
 
     def _fresh(self) -> tuple[model.Weights, Any]:

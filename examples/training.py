@@ -26,12 +26,6 @@ def jit(fn: Callable, **options: Any) -> Callable:
     return jax.jit(fn, compiler_options=as_an_accelerator_rounds if on_cpu else None, **options)
 
 
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    memory = compiled.memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-
-
 def start_by_hand(tx: optax.GradientTransformation, weights: Any, dtype: Any) -> tuple[Any, Any]:
     """For the baselines in plain optax. `cast_and_init` refuses 16-bit weights with no masters."""
     params = omp.cast(weights, dtype)

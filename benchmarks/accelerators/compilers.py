@@ -14,6 +14,7 @@ from jax.experimental import topologies
 from benchmarks.accelerators.hlo import Program
 from benchmarks.accelerators.instructions import BYTES_A_SECOND
 from benchmarks.arithmetic import seconds_on_an_h100
+from examples.memory import peak_bytes
 
 PLATFORMS = ("H100", "TPU")
 
@@ -96,19 +97,13 @@ def compile_step(
         compiled = jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile(options)
     seconds = _processor_seconds() - start
     temporaries = compiled.memory_analysis().temp_size_in_bytes
-    return Compiled(Program(compiled.as_text()), temporaries, peak(compiled), seconds)
+    return Compiled(Program(compiled.as_text()), temporaries, peak_bytes(compiled), seconds)
 
 
 def estimated_seconds(compiled: Compiled, step: Callable, *arguments: Any) -> float:
     """On an H100: the time to move the bytes, and that of the matmuls at their peak rate."""
     moving = compiled.program.cost().traffic / BYTES_A_SECOND
     return moving + seconds_on_an_h100(step, *arguments)
-
-
-def peak(compiled: jax.stages.Compiled) -> int:
-    memory = compiled.memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
 def cudnn_calls(fn: Callable, *arguments: Any) -> list[str]:

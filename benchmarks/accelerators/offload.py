@@ -9,6 +9,7 @@ import optax_mp as omp
 from benchmarks import harness, step
 from benchmarks.accelerators import compilers
 from benchmarks.accelerators.report import Report
+from examples.memory import peak_bytes
 
 LAYERS, WIDTH, TOKENS = 4, 4096, 32768
 
@@ -35,7 +36,7 @@ def _peak(mesh: Any, memory_kind: str) -> float:
         lambda x, where: x.update(sharding=where), jax.eval_shape(tx.init, params), at_rest
     )
     jitted = jax.jit(train_step, donate_argnums=(0, 1), out_shardings=(None, at_rest))
-    return compilers.peak(jitted.lower(params, state, batch).compile()) / (LAYERS * WIDTH**2)
+    return peak_bytes(jitted.lower(params, state, batch).compile()) / (LAYERS * WIDTH**2)
 
 
 def peaks(report: Report) -> None:
