@@ -7,10 +7,11 @@ mean is over all keys, so with a mask it would let a masked token change the oth
 import math
 from typing import NamedTuple
 
-from optax_mp._autocast import graph, uses
-from optax_mp._autocast.graph import Call, Matmul, Value
+from optax_mp._autocast import primitives, uses
+from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Uses
-from optax_mp._core import jaxprs
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Node, Value
 
 _UNARY = {"convert_element_type", "stop_gradient", "copy", "name", "sharding_constraint", "tanh"}
 _LEAST_QUERIES = 16  # for fewer, the pass over the keys would cost more than the matmul
@@ -35,7 +36,9 @@ def _reshaped_axis(result: Value, axis: int) -> int | None:
 def _step_back(value: Value, axis: int) -> tuple[Value, int | None] | None:
     """The operand that holds the scores, and the axis there, if the step treats all keys alike."""
     name = value.name
-    if name in _UNARY:
+    if name in _UNARY or (
+        name is None and len(value.sources) == 1 and value.sources[0].shape == value.shape
+    ):
         return value.sources[0], axis
     if name == "transpose":
         return value.sources[0], value.equation.params["permutation"][axis]
@@ -49,12 +52,12 @@ def _step_back(value: Value, axis: int) -> tuple[Value, int | None] | None:
     return None
 
 
-def _unmasked_scores(choice: graph.Choice) -> tuple[Value, int] | None:
+def _unmasked_scores(choice: Node) -> tuple[Value, int] | None:
     """The matmul's result and its axis, if this is the max of a softmax straight over those."""
     axes = choice.equation.params.get("axes", ())
     if jaxprs.name(choice.equation) != "reduce_max" or len(axes) != 1:
         return None
-    value, axis = choice.compared[0], axes[0]
+    value, axis = choice.operands[0], axes[0]
     while value.name != "dot_general":
         earlier = _step_back(value, axis)
         if earlier is None or earlier[1] is None:
@@ -78,15 +81,15 @@ def _keys(matmul: Matmul, result_axis: int) -> Keys | None:
     return keys if not isinstance(queries, int) or queries >= _LEAST_QUERIES else None
 
 
-def keys_to_centre(call: Call, found: Uses) -> dict[Matmul, Keys]:
+def keys_to_centre(call: Survey, found: Uses) -> dict[Matmul, Keys]:
     attentions = {x.result: x for x in call.matmuls if uses.is_attention(x, found)}
     axes: dict[Value, set[int]] = {}
     otherwise_compared: list[Value] = []
-    for choice in call.choices if attentions else ():
+    for choice in (x for x in call.walk() if x.name in primitives.CHOICES) if attentions else ():
         if scores := _unmasked_scores(choice):
             axes.setdefault(scores[0], set()).add(scores[1])
         else:
-            otherwise_compared += choice.compared
+            otherwise_compared += choice.operands
     maybe_masked = uses.before(otherwise_compared)
     keys = {
         attentions[scores]: _keys(attentions[scores], *axis)

@@ -1,92 +1,48 @@
 """Functions with a custom derivative: the user's rule is kept, and runs under the autocast too."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-from jax.custom_derivatives import SymbolicZero
-
 from optax_mp._autocast import plan
 from optax_mp._autocast.origins import Origin
-from optax_mp._autocast.plan import Plan, Surroundings
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Program
-from optax_mp._tracing.arguments import trace_pure
+from optax_mp._autocast.plan import Inner, Plan, Surroundings
+from optax_mp._programs import calls, jaxprs
+from optax_mp._programs.calls import Moving
+from optax_mp._programs.jaxprs import Equation, Program
+from optax_mp._programs.tracing import trace_pure
+
+Origins = tuple[Origin, ...]
 
 
-class CustomCall(NamedTuple):
-    original: Callable[[list], list]  # the call as it was traced, with the user's rule
-    primal: Callable[..., list]  # its function alone, under the autocast
-    surroundings: Surroundings
-    run: Callable[[Program, Plan, list], list]
+class Autocast(NamedTuple):
+    """The `calls.Derivatives` of an equation."""
 
-    def of_some(self, operands: Sequence[Any], moving: Sequence[bool]) -> tuple[Callable, tuple]:
-        """`original` as a function of the `moving` operands, and those.
+    equation: Equation
+    planned: Inner
+    run: Callable[[Program, Plan, Sequence], list]
 
-        JAX refuses a derivative by an array that the function closed over, and Equinox by one that
-        its rule doesn't expect. So the rule is asked for no more than the caller asks.
-        """
-
-        def call(*chosen: Any) -> list:
-            given = iter(chosen)
-            return self.original([next(given) if on else x for x, on in zip(operands, moving)])
-
-        return call, tuple(x for x, on in zip(operands, moving) if on)
-
-    def run_rule(self, rule: Callable, *args: Any) -> tuple[Any, tuple[Origin, ...]]:
+    def _run_rule(self, rule: Callable, *args: Any, **changes: Any) -> tuple[Any, Origins]:
         """The rule's result, and the origins of its arrays."""
         traced = trace_pure(rule, args)
-        planned, origins = plan.for_rule(traced.program, self.surroundings)
+        assert isinstance(surroundings := self.planned.surroundings, Surroundings)
+        planned, origins = plan.for_rule(traced.program, surroundings._replace(**changes))
         return traced.finish(self.run(traced.program, planned, traced.inputs)), origins
 
+    def primal(self, *operands: Any) -> list[Any]:
+        return self.run(jaxprs.inner_programs(self.equation)[0], self.planned.plans[0], operands)
 
-def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, SymbolicZero)
+    def jvp(self, moving: Moving, primals: Sequence, tangents: Sequence) -> tuple[Any, Any]:
+        rule = functools.partial(calls.own_jvp, self.equation, moving)
+        return self._run_rule(rule, primals, tangents)[0]
 
+    def forward(self, moving: Moving, primals: Sequence) -> tuple[Any, Any, Origins]:
+        rule = functools.partial(calls.own_vjp, self.equation, moving)
+        (results, pull_back), origins = self._run_rule(rule, primals)
+        return results, pull_back, origins[len(results) :]
 
-def with_custom_jvp(call: CustomCall, operands: list[Any]) -> list[Any]:
-    def jvp(primals: tuple, tangents: tuple) -> Any:
-        moving = [not _is_zero(x) for x in tangents]
+    def backward(self, moving: Moving, saved: Any, note: Origins, cotangents: list) -> Sequence:
+        def rule(pull_back: Callable, cotangents: list) -> Any:
+            return pull_back(cotangents)
 
-        def rule(primals: tuple, tangents: tuple) -> Any:
-            return jax.jvp(*call.of_some(primals, moving), tangents)
-
-        return call.run_rule(rule, primals, tuple(x for x in tangents if not _is_zero(x)))[0]
-
-    function = jax.custom_jvp(call.primal)
-    function.defjvp(jvp, symbolic_zeros=True)
-    return function(*operands)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Residuals:
-    pull_back: Any
-    moving: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
-    origins: tuple[Origin, ...] = dataclasses.field(metadata={"static": True})
-
-
-def with_custom_vjp(call: CustomCall, operands: list[Any]) -> list[Any]:
-    def forward(*primals: Any) -> tuple[list, _Residuals]:
-        moving = tuple(x.perturbed for x in primals)
-
-        def rule(primals: list) -> Any:
-            function, chosen = call.of_some(primals, moving)
-            return jax.vjp(function, *chosen)
-
-        (results, pull_back), origins = call.run_rule(rule, [x.value for x in primals])
-        return results, _Residuals(pull_back, moving, origins[len(results) :])
-
-    def backward(residuals: _Residuals, cotangents: list) -> tuple:
-        cotangents = [jaxprs.zeros_like(x) if _is_zero(x) else x for x in cotangents]
-        surroundings = call.surroundings._replace(operands=residuals.origins, uses=())
-        gradients, _ = call._replace(surroundings=surroundings).run_rule(
-            lambda pull_back, cotangents: pull_back(cotangents), residuals.pull_back, cotangents
-        )
-        given = iter(gradients)
-        return tuple(next(given) if on else None for on in residuals.moving)
-
-    function = jax.custom_vjp(call.primal)
-    function.defvjp(forward, backward, symbolic_zeros=True)
-    return function(*operands)
+        return self._run_rule(rule, saved, cotangents, operands=note, uses=())[0]

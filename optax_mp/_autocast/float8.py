@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Equation
 from optax_mp._core.sharding import on_auto_axes, varying_like
 from optax_mp._numerics.rounding import from_bits, to_bits
+from optax_mp._programs import jaxprs
+from optax_mp._programs.jaxprs import Equation
 
 _LEAST_SIDE = 64
 _MULTIPLE = 16  # a GPU's float8 kernels pad to it

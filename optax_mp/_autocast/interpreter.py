@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import derivatives, graph, matmuls, plan, primitives, rules
+from optax_mp._autocast import derivatives, matmuls, plan, rules, survey
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.recompute import Saving
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.values import Values, dtype_if_16_bits
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Atom, Equation, Program
 from optax_mp._numerics.rounding import straight_through
-from optax_mp._tracing.arguments import Traced, tracing
+from optax_mp._programs import calls, jaxprs
+from optax_mp._programs.jaxprs import Atom, Equation, Program
+from optax_mp._programs.tracing import Traced, tracing
 
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
 # or a `scan` under an autocast that is called eagerly compiles once.
@@ -44,7 +44,7 @@ class Interpreter:
             return traced.finish(interpreter.results(traced))
 
     def results(self, traced: Traced) -> list[Any]:
-        planned = plan.for_function(graph.of_function(traced), traced.inputs, self.policy)
+        planned = plan.for_function(survey.of_function(traced), traced.inputs, self.policy)
         values = self.evaluate(traced.program, planned, traced.inputs)
         held = {id(var) for var, _ in planned.held}
         return [
@@ -182,7 +182,7 @@ def _matmul(step: _Step) -> list[Any]:
     equation, (rule, is_marked, *_) = step.equation, step.planned
     if is_marked and rule in rules.UNCHANGED:
         return _as_traced(step)
-    with jax.named_scope(graph.MARK + rule):
+    with jax.named_scope(survey.MARK + rule):
         if rule in rules.UNCHANGED:
             return _as_traced(step)
         if rule in rules.IN_FLOAT32:
@@ -229,19 +229,13 @@ def _shard_map(step: _Step) -> list[Any]:
     def body(*inputs: Any) -> list[Any]:
         return step.interpreter.run(program, planned, inputs, wanted_dtypes)
 
-    return jaxprs.shard_mapped(step.equation, body)(*step.compact())
+    return calls.rebuilt(step.equation, step.compact(), [body])
 
 
-def _custom(with_rule: Callable, step: _Step) -> list[Any]:
-    (program,), (planned,) = jaxprs.inner_programs(step.equation), step.planned.plans
+def _custom(step: _Step) -> list[Any]:
     run = functools.partial(step.interpreter.run, outer=step.values)
-    call = derivatives.CustomCall(
-        original=functools.partial(jaxprs.bind, step.equation),
-        primal=lambda *operands: run(program, planned, operands),
-        surroundings=step.planned.surroundings,
-        run=run,
-    )
-    results = with_rule(call, list(map(jnp.asarray, step.as_traced())))
+    own_rules = derivatives.Autocast(step.equation, step.planned, run)
+    results = calls.with_derivatives(step.equation, own_rules, step.as_traced())
     wanted_dtypes = step.loop_dtypes(step.equation.outvars)
     return [x if wanted is False else x.astype(wanted) for x, wanted in zip(results, wanted_dtypes)]
 
@@ -257,11 +251,11 @@ _HANDLERS: dict[str | None, Callable[[_Step], list[Any]]] = {
     "while": _while,
     "cond": _cond,
     "shard_map": _shard_map,
-    "custom_jvp": functools.partial(_custom, derivatives.with_custom_jvp),
-    "custom_vjp": functools.partial(_custom, derivatives.with_custom_vjp),
+    "custom_jvp": _custom,
+    "custom_vjp": _custom,
     None: _as_traced,  # so a primitive that we don't know is never wrong, only slower
 }
-_KINDS = dict.fromkeys(primitives.MOVES, "move") | {"gather": "gather"}
+_KINDS = dict.fromkeys(jaxprs.MOVES, "move") | {"gather": "gather"}
 
 
 def _kind(step: _Step) -> str | None:

@@ -10,15 +10,16 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_mp._autocast import float8, graph, rules
+from optax_mp._autocast import float8, rules, survey
 from optax_mp._autocast.attention import Keys
 from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Arithmetic, Rule
 from optax_mp._autocast.values import Values
-from optax_mp._core import jaxprs, platforms
+from optax_mp._core import platforms
 from optax_mp._core.dtypes import SIXTEEN_BITS
-from optax_mp._core.jaxprs import Equation
 from optax_mp._numerics import rounding
+from optax_mp._programs import jaxprs
+from optax_mp._programs.jaxprs import Equation
 
 
 def _cast(operands: Sequence[Any], dtype: Any) -> list[Any]:
@@ -42,7 +43,7 @@ def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array
         return jaxprs.bind(equation, operands, preferred_element_type=np.dtype(dtype))[0]
 
     def upcast_first(*operands: Any) -> jax.Array:
-        with jax.named_scope(graph.CPU_FORM):
+        with jax.named_scope(survey.CPU_FORM):
             return in_float32(equation, operands)
 
     widens = dtype == jnp.float32 and operands[0].dtype == jnp.bfloat16

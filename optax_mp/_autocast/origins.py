@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._autocast import primitives
-from optax_mp._core import jaxprs
 from optax_mp._core.dtypes import is_floating, is_traced
-from optax_mp._core.jaxprs import Equation
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Call, Node, Value
+from optax_mp._programs.jaxprs import Equation
 
 _FEW = 16  # a sum of so few zeros and ones is still exact in 16 bits
 
@@ -83,7 +84,7 @@ def _keeps_zeros_and_ones(equation: Equation, name: str) -> bool:
 def _source(equation: Equation, name: str, operands: Sequence[Origin], dtype: Any) -> Source:
     if dtype == np.bool_:
         return Source.ZEROS_AND_ONES
-    if name in primitives.VIEWS or name == "gather":
+    if name in jaxprs.VIEWS or name == "gather":
         source = operands[0].source
     else:
         source = max((x.source for x in operands), default=Source.FIXED)
@@ -101,7 +102,7 @@ def _largest(arguments: list[Argument]) -> Argument | None:
 def of_result(equation: Equation, operands: Sequence[Origin], dtype: Any) -> Origin:
     name = jaxprs.name(equation)
     source = _source(equation, name, operands, dtype)
-    if name in primitives.VIEWS:
+    if name in jaxprs.VIEWS:
         return operands[0] if source is operands[0].source else operands[0]._replace(source=source)
     is_lookup = name == "gather" and source is Source.VARIABLE
     if name in jaxprs.MATMULS or is_lookup or any(x.is_activation for x in operands):
@@ -114,3 +115,51 @@ def of_result(equation: Equation, operands: Sequence[Origin], dtype: Any) -> Ori
 def of_any(options: Sequence[Origin]) -> Origin:
     """For a value that may be any of these, as a loop's carry or the result of a branch is."""
     return Origin(max(x.source for x in options), None, True)
+
+
+def is_variable(value: Value) -> bool:
+    return value.origin.source is Source.VARIABLE
+
+
+def _of(value: Value) -> Origin | None:
+    """None for what a loop's body will give, before its first trip."""
+    if value.origin is None and value.constant is not None:
+        value.origin = of_constant(value.constant, value.aval)
+    return value.origin
+
+
+def _join(value: Value) -> None:
+    """For one that is any of its sources."""
+    known = list(filter(None, map(_of, value.sources))) or [COMPUTED]
+    value.origin = of_any(known) if len(value.sources) > 1 else known[0]
+
+
+def _enter(node: Node) -> None:
+    """A loop's carry that starts as a constant may turn variable, so that takes several rounds."""
+    inputs = [x for call in reversed(node.calls) for x in call.inputs if x not in node.operands]
+    before = None
+    while True:
+        for x in inputs:
+            _join(x)
+        if before == (before := [x.origin for x in inputs]):
+            return
+        for call in node.calls:
+            fill_in(call)
+
+
+def fill_in(call: Call, of_inputs: Iterable[Origin] = ()) -> None:
+    """Gives each value of the call its origin."""
+    for value, origin in zip(call.inputs, of_inputs):
+        value.origin = origin
+    for node in call.nodes:
+        for x in node.operands:
+            _of(x)
+        if node.calls:
+            _enter(node)
+        for x in node.results:
+            if x.name:
+                x.origin = of_result(node.equation, [y.origin for y in x.sources], x.dtype)
+            else:
+                _join(x)
+    for x in call.outputs:
+        _of(x)

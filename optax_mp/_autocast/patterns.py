@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast.graph import Matmul
+from optax_mp._autocast.survey import Matmul
 from optax_mp._core import checks
 
 _NEAREST = 3

@@ -13,22 +13,23 @@ import numpy as np
 
 from optax_mp._autocast import (
     attention,
-    graph,
     origins,
     preserved,
     primitives,
     recompute,
     rules,
+    survey,
     uses,
 )
 from optax_mp._autocast.attention import Keys
-from optax_mp._autocast.graph import Call, Matmul, Names, Site, Value
-from optax_mp._autocast.origins import Origin, Source
+from optax_mp._autocast.origins import Origin, Source, is_variable
 from optax_mp._autocast.rules import Policy, Rule
+from optax_mp._autocast.survey import Matmul, Names, Survey
 from optax_mp._autocast.uses import Use, Uses
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Atom, Program
 from optax_mp._core.warn import warn
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Site, Value
+from optax_mp._programs.jaxprs import Atom, Program
 
 _ANY_ARGUMENT = origins.Argument("", 0, 0)
 
@@ -90,10 +91,10 @@ class _Planner:
     def _decision(self, matmul: Matmul) -> Decision:
         rule = self.decided[matmul]
         keys = self.keys.get(matmul) if rule is Rule.CHOICE else None
-        table_side = int(matmul.operands[1].is_variable) if rule is Rule.ONE_HOT else None
+        table_side = int(is_variable(matmul.operands[1])) if rule is Rule.ONE_HOT else None
         return Decision(rule, bool(matmul.marks), self._names(matmul), keys, table_side)
 
-    def plan(self, call: Call) -> Plan:
+    def plan(self, call: Survey) -> Plan:
         steps: dict[int, Decision | Inner] = {
             position: self._decision(matmul) for position, matmul in call.own_matmuls.items()
         }
@@ -104,7 +105,7 @@ class _Planner:
         held = [(var, self.held[x]) for var, x in call.values.items() if x in self.held]
         return Plan(tuple(steps.items()), tuple(held))
 
-    def _step(self, equation: jaxprs.Equation, calls: list[Call]) -> Decision | Inner | None:
+    def _step(self, equation: jaxprs.Equation, calls: Sequence[Survey]) -> Decision | Inner | None:
         kind = jaxprs.call_kind(equation)
         has_matmuls = any(call.matmuls for call in calls)
         if kind is None:
@@ -124,12 +125,12 @@ class _Planner:
         matters = any(plan.steps or plan.held for plan in plans)
         # A rule that closes over a traced value must be run by us, even if it has no matmuls.
         if kind == "custom_vjp" or (
-            kind == "custom_jvp" and (matters or jaxprs.closes_over_arrays(equation))
+            kind == "custom_jvp" and (matters or jaxprs.closed_over(equation))
         ):
             return Inner(plans, self._surroundings(calls[0]))
         return Inner(plans) if matters else None
 
-    def _surroundings(self, call: Call) -> Surroundings:
+    def _surroundings(self, call: Survey) -> Surroundings:
         own_rules = [self.decided[matmul] for matmul in call.matmuls]
         changed = [rule for rule in own_rules if rule not in rules.UNCHANGED]
         inherited = None
@@ -140,14 +141,14 @@ class _Planner:
         scopes, operands = call.site.scopes, [x.origin for x in call.inputs]
         if self.policy.keep.is_empty and self.policy.lower.is_empty and not self.policy.named:
             # No pattern reads the names, and they would make the plans of like layers differ.
-            scopes = tuple(x for x in scopes if x == rules.KEPT_SCOPE or x.startswith(graph.MARK))
+            scopes = tuple(x for x in scopes if x == rules.KEPT_SCOPE or x.startswith(survey.MARK))
             operands = [x._replace(argument=x.argument and _ANY_ARGUMENT) for x in operands]
         used = tuple(frozenset(u for u in Use if x in self.uses[u]) for x in call.outputs)
         names = tuple(x for matmul in call.matmuls for x in self._names(matmul))
         return Surroundings(self.policy, scopes, tuple(operands), used, inherited, names)
 
 
-def _planner(call: Call, found: Uses, policy: Policy) -> _Planner:
+def _planner(call: Survey, found: Uses, policy: Policy) -> _Planner:
     keys = attention.keys_to_centre(call, found)
     return _Planner(policy, rules.decide(call, found, keys, policy), found, keys, {})
 
@@ -171,7 +172,7 @@ def _warn_of_constant_weights(decided: dict[Matmul, Rule]) -> None:
         )
 
 
-def for_function(call: Call, arguments: Sequence[Any], policy: Policy) -> Plan:
+def for_function(call: Survey, arguments: Sequence[Any], policy: Policy) -> Plan:
     """The plan for the user's function, which was called with `arguments`."""
     policy.keep.refuse_unmatched(call.matmuls)
     policy.lower.refuse_unmatched(call.matmuls)
@@ -183,7 +184,7 @@ def for_function(call: Call, arguments: Sequence[Any], policy: Policy) -> Plan:
     return planner.plan(call)
 
 
-def rules_of(call: Call, policy: Policy) -> dict[Matmul, Rule]:
+def rules_of(call: Survey, policy: Policy) -> dict[Matmul, Rule]:
     """Those that `for_function` plans by."""
     return _planner(call, uses.of_function(call), policy).decided
 
@@ -193,9 +194,9 @@ def for_rule(program: Program, surroundings: Surroundings) -> tuple[Plan, tuple[
 
     The rule's first inputs and results are those that `surroundings` describes.
     """
+    call = Survey(program, site=Site(surroundings.scopes))
     known = itertools.chain(surroundings.operands, itertools.repeat(origins.COMPUTED))
-    inputs = [Value(origin, x.aval) for x, origin in zip(jaxprs.bare(program).invars, known)]
-    call = Call(program, inputs, Site(surroundings.scopes))
+    origins.fill_in(call, known)
     results = list(zip(call.outputs, surroundings.uses))
     found = uses.find(call, {use: [x for x, used in results if use in used] for use in Use})
     planner = _planner(call, found, surroundings.policy)

@@ -7,18 +7,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import graph, primitives
-from optax_mp._autocast.graph import Call, Value
+from optax_mp._autocast import primitives
+from optax_mp._autocast.survey import Survey
 from optax_mp._core.dtypes import SIXTEEN_BITS, is_floating, is_traced
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Value, upstream
 
 
-def _elements_from(value: Value) -> list[Value]:
+def _elements_from(value: Value) -> Sequence[Value]:
     """The sources whose elements the value has, unchanged."""
     if value.equation is None:
         return value.sources
     if getattr(value.aval, "dtype", None) != jnp.float32:
         return []
-    if value.name in primitives.VIEWS or value.name in primitives.UPDATES:
+    if value.name in jaxprs.VIEWS or value.name in primitives.UPDATES:
         return value.sources[:1]
     return value.sources if value.name in primitives.MIXTURES else []
 
@@ -55,11 +57,11 @@ def _versions_of(arguments: set[Value], candidates: set[Value], dtype: np.dtype)
 
 def _routes(results: set[Value], arguments: set[Value], dtype: np.dtype) -> set[Value]:
     """The values on the ways from one of `arguments` to one of `results`."""
-    versions = _versions_of(arguments, graph.upstream(results, _elements_from), dtype)
-    return graph.upstream(results & versions, lambda x: versions.intersection(_elements_from(x)))
+    versions = _versions_of(arguments, upstream(results, _elements_from), dtype)
+    return upstream(results & versions, lambda x: versions.intersection(_elements_from(x)))
 
 
-def held_in_16_bits(call: Call, arguments: Sequence[Any]) -> dict[Value, np.dtype]:
+def held_in_16_bits(call: Survey, arguments: Sequence[Any]) -> dict[Value, np.dtype]:
     """The dtype of each value on such a way, so that a cache is updated in place."""
     alike: dict[tuple, set[Value]] = {}
     for value, argument in zip(call.inputs, arguments):

@@ -1,12 +1,11 @@
 """JAX's primitives, by what they mean to the autocast."""
 
 import re
-from collections.abc import Sequence
 
 from jax import lax
 
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Atom, Equation
+from optax_mp._programs import jaxprs
+from optax_mp._programs.jaxprs import Equation
 
 CHOICES = {"reduce_max", "reduce_min", "argmax", "argmin", "top_k", "approx_top_k", "sort"}
 REDUCTIONS = CHOICES | {
@@ -20,14 +19,6 @@ _ILL_CONDITIONED = {
     *("cholesky", "cholesky_update", "lu", "qr", "geqrf", "geqp3", "svd", "eig", "eigh", "schur"),
     *("hessenberg", "tridiagonal", "triangular_solve", "tridiagonal_solve", "custom_linear_solve"),
 }
-# These move elements, each to one place, and compute nothing. A lookup, a broadcast and, under
-# `vmap`, a dynamic slice read an element many times, so their derivatives must sum in float32.
-MOVES = {
-    *("reshape", "transpose", "squeeze", "rev", "slice", "split", "unstack"),
-    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
-}
-# The result has the first operand's elements, perhaps repeated or in another dtype.
-VIEWS = MOVES | {"dynamic_slice", "broadcast_in_dim", "convert_element_type", "pvary"}
 # The result is the first operand, with some elements replaced.
 UPDATES = {"dynamic_update_slice", "scatter"}
 # The result has elements of each operand.
@@ -61,11 +52,6 @@ def is_ill_conditioned(equation: Equation) -> bool:
     name = jaxprs.name(equation)
     is_rotation = name == "exp" and jaxprs.dtype_of(equation.outvars[0]).kind == "c"
     return name in _ILL_CONDITIONED or is_rotation
-
-
-def compared(choice: Equation) -> Sequence[Atom]:
-    """The operands by which a choice is made. A sort only carries the others along."""
-    return choice.invars[: choice.params.get("num_keys", 1)]
 
 
 def has_open_precision(matmul: Equation) -> bool:

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from optax_mp._autocast import primitives
-from optax_mp._autocast.graph import Call, Matmul, Value
+from optax_mp._autocast.origins import is_variable
+from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Use, Uses
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Equation
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Value
+from optax_mp._programs.jaxprs import Equation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Saving:
         return bool(primitives.OPAQUE.search(primitive.name))
 
 
-def _may_run_twice(body: Call) -> bool:
+def _may_run_twice(body: Survey) -> bool:
     """Not with effects or the user's own checkpoint, nor where a hidden matmul would."""
     equations = jaxprs.equations(body.program)
     for position, calls in body.inner.items():
@@ -43,10 +45,10 @@ def _elements(values: Iterable[Value]) -> int:
     return sum(sizes)
 
 
-def _changing(body: Call, constants: int) -> set[Value]:
+def _changing(body: Survey, constants: int) -> set[Value]:
     """The values that differ from step to step."""
     changing = set(body.inputs[constants:])
-    for value in body.in_order():
+    for value in body.all_values():
         if not changing.isdisjoint(value.sources):
             changing.add(value)
     return changing
@@ -58,19 +60,19 @@ def _is_logits(matmul: Matmul, uses: Uses, changing: set[Value]) -> bool:
     return is_last and _elements([matmul.result]) > _elements(changing & set(matmul.operands))
 
 
-def _least_bytes_without(body: Call, computed: set[Value]) -> int:
+def _least_bytes_without(body: Survey, computed: set[Value]) -> int:
     """What a plain derivative saves at the least: the matmuls' operands, and the factors."""
     operands = {x.viewed() for matmul in body.matmuls for x in matmul.operands}
     factors = set()
-    for value in body.in_order():
+    for value in body.all_values():
         if value.name in primitives.NONLINEAR:
             factors.add(value)
-        elif value.name == "mul" and all(x.is_variable for x in value.sources):
+        elif value.name == "mul" and all(is_variable(x) for x in value.sources):
             factors.update(x.viewed() for x in value.sources)
     return 2 * _elements(operands & computed) + 4 * _elements(factors & computed)
 
 
-def saving(scan: Equation, body: Call, uses: Uses) -> Saving | None:
+def saving(scan: Equation, body: Survey, uses: Uses) -> Saving | None:
     """The policy for the body of `scan`, or None if recomputing is unsafe or saves nothing."""
     if not body.matmuls or not _may_run_twice(body):
         return None
@@ -82,7 +84,7 @@ def saving(scan: Equation, body: Call, uses: Uses) -> Saving | None:
     carries = body.inputs[constants : constants + count]
     in_float32 = [*carries, *(x for x in saved if x in uses[Use.CHOICE])]
     with_it = 4 * _elements(in_float32) + 2 * _elements(set(saved) - uses[Use.CHOICE])
-    computed = {x for x in changing if x.is_variable} - set(body.inputs[constants + count :])
+    computed = {x for x in changing if is_variable(x)} - set(body.inputs[constants + count :])
     if with_it > _least_bytes_without(body, computed):
         return None
     return Saving(frozenset(tuple(x.aval.shape for x in matmul.operands) for matmul in logits))

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._autocast import primitives
-from optax_mp._autocast.graph import Call, Matmul, Value
-from optax_mp._autocast.origins import Source
+from optax_mp._autocast.origins import Source, is_variable
 from optax_mp._autocast.patterns import Patterns
+from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Use, Uses, go_only_into
-from optax_mp._core import jaxprs
 from optax_mp._core.dtypes import SIXTEEN_BITS
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Value
 
 KEPT_SCOPE = "keep_float32"
-_VIEWS_AND_LOOKUPS = primitives.VIEWS | {"gather", "reduce_precision"}
+_VIEWS_AND_LOOKUPS = jaxprs.VIEWS | {"gather", "reduce_precision"}
 _TILE = 16  # a tensor core's least side
 
 
@@ -114,7 +115,7 @@ def _is_by_a_vector(matmul: Matmul) -> bool:
 
 
 def decide(
-    call: Call, uses: Uses, centred: Collection[Matmul], policy: Policy
+    call: Survey, uses: Uses, centred: Collection[Matmul], policy: Policy
 ) -> dict[Matmul, Rule]:
     """Each matmul's rule. `centred` has the attentions whose keys are."""
     # The first that applies decides.
@@ -127,7 +128,7 @@ def decide(
         Rule.THIN: _is_thin,
         Rule.ILL_CONDITIONED: lambda matmul: matmul.result in uses[Use.ILL_CONDITIONED],
         Rule.ONE_HOT: _is_one_hot,
-        Rule.CONSTANT: lambda matmul: not all(x.is_variable for x in matmul.operands),
+        Rule.CONSTANT: lambda matmul: not all(is_variable(x) for x in matmul.operands),
         Rule.CHOICE: lambda matmul: matmul.result in uses[Use.CHOICE],
         Rule.LAST: lambda matmul: _is_last(matmul, uses),
         Rule.VECTOR: _is_by_a_vector,
@@ -157,7 +158,7 @@ def _with_the_same_operands(rules: dict[Matmul, Rule]) -> dict[Matmul, Rule]:
 
 
 def _rounded_anyway(
-    rules: dict[Matmul, Rule], call: Call, centred: Collection[Matmul]
+    rules: dict[Matmul, Rule], call: Survey, centred: Collection[Matmul]
 ) -> dict[Matmul, Rule]:
     """A result needs no float32 if its only readers round it as it is.
 

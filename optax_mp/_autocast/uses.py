@@ -1,11 +1,12 @@
 """What the results of matmuls are used for."""
 
 import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from optax_mp._autocast import graph, primitives
-from optax_mp._autocast.graph import Call, Value
-from optax_mp._core import jaxprs
+from optax_mp._autocast import primitives, survey
+from optax_mp._autocast.survey import Survey
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Value, upstream
 
 
 class Use(enum.Enum):
@@ -25,13 +26,13 @@ Uses = dict[Use, set[Value]]
 def before(ends: Iterable[Value], stops: Collection[str] = ()) -> set[Value]:
     """The values that reach one of `ends` with no matmul, and none of `stops`, in between."""
 
-    def sources(value: Value) -> list[Value]:
+    def sources(value: Value) -> Sequence[Value]:
         return [] if value.name in jaxprs.MATMULS or value.name in stops else value.sources
 
-    return graph.upstream(ends, sources)
+    return upstream(ends, sources)
 
 
-def is_attention(matmul: graph.Matmul, uses: Uses) -> bool:
+def is_attention(matmul: survey.Matmul, uses: Uses) -> bool:
     """Whether it makes scores that weigh the operand of another matmul, and reads no weight."""
     if jaxprs.name(matmul.equation) != "dot_general":
         return False
@@ -40,7 +41,7 @@ def is_attention(matmul: graph.Matmul, uses: Uses) -> bool:
     return matmul.result in uses[Use.CHOICE] and matmul.result in uses[Use.MATMUL] and not is_layer
 
 
-def find(call: Call, outside: Mapping[Use, Iterable[Value]]) -> Uses:
+def find(call: Survey, outside: Mapping[Use, Iterable[Value]]) -> Uses:
     """`outside` has the results of `call` that its caller uses in each way."""
 
     def reaching(use: Use, ends: Iterable[Value] = ()) -> set[Value]:
@@ -48,8 +49,8 @@ def find(call: Call, outside: Mapping[Use, Iterable[Value]]) -> Uses:
 
     uses = {
         Use.MATMUL: reaching(Use.MATMUL, (x for matmul in call.matmuls for x in matmul.operands)),
-        Use.CHOICE: reaching(Use.CHOICE, (x for choice in call.choices for x in choice.compared)),
-        Use.ILL_CONDITIONED: reaching(Use.ILL_CONDITIONED, call.ill_conditioned),
+        Use.CHOICE: reaching(Use.CHOICE, call.compared()),
+        Use.ILL_CONDITIONED: reaching(Use.ILL_CONDITIONED, call.ill_conditioned()),
         Use.RESULT: reaching(Use.RESULT),
         Use.RESULT_UNREDUCED: before(outside.get(Use.RESULT_UNREDUCED, ()), primitives.REDUCTIONS),
     }
@@ -57,19 +58,19 @@ def find(call: Call, outside: Mapping[Use, Iterable[Value]]) -> Uses:
     return uses | {Use.SCORES: reaching(Use.SCORES, (x for s in scores for x in s.operands))}
 
 
-def of_function(call: Call) -> Uses:
+def of_function(call: Survey) -> Uses:
     return find(call, {Use.RESULT: call.outputs, Use.RESULT_UNREDUCED: call.outputs})
 
 
-def go_only_into(matmuls: Iterable[graph.Matmul], call: Call) -> set[Value]:
+def go_only_into(matmuls: Iterable[survey.Matmul], call: Survey) -> set[Value]:
     """The values that nothing reads but these matmuls, directly or through views."""
     readers = {matmul.result for matmul in matmuls}
-    values = set(call.in_order())
+    values = set(call.all_values())
 
     def is_view(value: Value) -> bool:
-        return value.equation is None or value.name in primitives.VIEWS
+        return value.equation is None or value.name in jaxprs.VIEWS
 
     read_otherwise = [x for y in values if not is_view(y) and y not in readers for x in y.sources]
-    return values - graph.upstream(
+    return values - upstream(
         read_otherwise + call.outputs, lambda x: x.sources if is_view(x) else ()
     )

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._core import jaxprs
-from optax_mp._core.jaxprs import Atom, Program
+from optax_mp._programs import jaxprs
+from optax_mp._programs.jaxprs import Atom, Program
 
 
 def dtype_if_16_bits(value: Any, atom: Atom) -> Any:

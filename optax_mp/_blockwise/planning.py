@@ -1,116 +1,126 @@
-"""How each stretch is cut: along which rows, and what a block computes and what it reads."""
+"""What `blockwise` will do with a program and with the programs inside it."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optax_mp._blockwise.stretches import Stretch, is_matmul
-from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.dag import Dag, Node, Var
-from optax_mp._slicing.piece import Piece, Slice, Step
+from optax_mp._blockwise import choosing, stretches
+from optax_mp._blockwise.choosing import Exit, Loop
+from optax_mp._blockwise.options import Options
+from optax_mp._blockwise.stretches import Stretch
+from optax_mp._programs import costs, jaxprs
+from optax_mp._programs.graph import Call, Node, Value
+
+_ENTERED = "call", "checkpoint", "scan", "while", "cond", "shard_map"
+_RAISE = "To be told no more, raise max_bytes."
 
 
-class Rows(NamedTuple):
-    """Exits with equal rows can share a loop."""
+class Plan(NamedTuple):
+    """For one call of a program. All that it doesn't name runs as it was traced."""
 
-    length: int
-    of_matmuls: frozenset[Slice]
+    call: Call
+    loops: list[Loop]
+    inner: dict[Node, list["Plan"]]  # for the calls in which something changes
+    warnings: list[str]  # those of the inner calls too
 
-    def agree_with(self, other: "Rows") -> bool:
-        is_nested = self.of_matmuls <= other.of_matmuls or other.of_matmuls <= self.of_matmuls
-        return self.length == other.length and is_nested
-
-
-class Unsplittable(Exception):
-    """Its argument is the node that needs a wide value whole."""
+    @property
+    def changes_nothing(self) -> bool:
+        return not (self.loops or self.inner)
 
 
-def activations(dag: Dag) -> set[Var]:
-    """What follows from a matmul. The rest, such as masks and one-hots, is cheap to make again."""
-    found: set[Var] = set()
-    for node in dag.nodes:
-        if is_matmul(node) or not found.isdisjoint(node.operands):
-            found.update(node.results)
+def _activations(call: Call) -> set[Value]:
+    """What follows from a matmul or from a lookup in a table of floats, or goes round a loop."""
+    found: set[Value] = set()
+    for x in call.all_values():
+        is_lookup = (
+            x.name == "gather" and x.dtype.kind not in "biu" and len(x.sources[0].shape) == 2
+        )
+        is_carry = x.name is None and len(x.sources) > 1
+        if x.name in jaxprs.MATMULS or is_lookup or is_carry or not found.isdisjoint(x.sources):
+            found.add(x)
     return found
 
 
+def _size(value: Value) -> str:
+    return f"which is {value.shape} and takes {costs.bytes_on_a_device(value) / 2**20:,.1f} MiB"
+
+
+def _why_whole(stretch: Stretch, call: Call) -> str | None:
+    """What can be seen before any cut is tried."""
+    if any(x.is_backward for value in stretch.wide for x in call.readers[value]):
+        return "the function takes a gradient itself. Put blockwise around the loss, inside that."
+    if stretch.goes_on:
+        line = stretch.goes_on.source_line
+        return f"the matmul at {line} reads it, and gives no smaller result. {_RAISE}"
+    if not stretch.wide.isdisjoint(call.outputs):
+        return (
+            "the function returns it, or a checkpoint, a loop or a branch does. Reduce it to what "
+            "you need, such as the loss, before that."
+        )
+    return None
+
+
+def _why_stuck(node: Node) -> str:
+    if node.name in jaxprs.CUSTOM_DERIVATIVES:
+        return (
+            f"the custom derivative at {node.source_line} isn't known to be linear and to keep "
+            "the rows apart. Leave the derivative to JAX, or apply the rule to a smaller array."
+        )
+    return (
+        f"{node.name} at {node.source_line} can't run on some rows alone. Apply it after the "
+        "reduction, or write it with elementwise operations."
+    )
+
+
 class Planner:
-    def __init__(self, stretch: Stretch, nodes: list[Node], activations: set[Var]) -> None:
-        self.stretch, self._activations = stretch, activations
-        exits = stretch.exits
-        self._exits = [node for node in nodes if node in exits]
-        # With the small values on the way from one wide value to the next, such as a softmax's max.
-        self._inside = set(stretch.wide)
-        for node in nodes[nodes.index(stretch.matmuls[0]) : nodes.index(self._exits[-1])]:
-            if not self._inside.isdisjoint(node.operands):
-                self._inside.update(node.results)
-        self._costs: dict[Step, float] = {}
+    def __init__(self, whole: Call, max_bytes: float) -> None:
+        self._max_bytes, self._activations = max_bytes, _activations(whole)
 
-    def _cost(self, step: Step) -> float:
-        """The elements that all its blocks read, or inf if it needs a wide value whole."""
-        if step not in self._costs:
-            operands = step.operands()
-            if operands is None or any(not x.cut and x.var in self.stretch.wide for x in operands):
-                self._costs[step] = math.inf
-            else:
-                self._costs[step] = sum(map(self._cost_of_operand, operands))
-        return self._costs[step]
+    def _exits(self, stretch: Stretch, call: Call) -> dict[Node, Exit] | str:
+        """How its exits run, or why they can't."""
+        if reason := _why_whole(stretch, call):
+            return reason
+        if not stretch.exits:
+            return {}
+        options = Options(stretch, call.nodes, self._activations)
+        if obstacle := options.obstacle():
+            return _why_stuck(obstacle)
+        exits = choosing.cheapest(options, self._max_bytes, self._activations)
+        return exits or f"blocks would need as much memory as they save. {_RAISE}"
 
-    def _cost_of_operand(self, piece: Slice) -> float:
-        if piece.cut is None:
-            return 0
-        if piece.var in self.stretch.wide or (piece.var.node and self.computes(piece)):
-            return self._cost(piece.step())
-        return piece.var.size
-
-    def computes(self, piece: Slice) -> bool:
-        var = piece.var
-        if var in self._inside:
-            return self._cost(piece.step()) < math.inf
-        # Masks, one-hots and random numbers are made from far less than their size.
-        is_cheap = var not in self._activations or var.size >= self.stretch.least
-        return is_cheap and 2 * self._cost(piece.step()) <= var.size
-
-    def _candidates(self, node: Node) -> Iterator[Step]:
-        lengths = sorted({n for x in self.stretch.wide for n in x.shape}, reverse=True)
-        wide = next(x for x in node.operands if x in self.stretch.wide)
-        for is_partial, var in ((False, node.results[0]), (True, wide)):
-            for axis, whole in enumerate(var.shape):
-                for size in dict.fromkeys(n for n in (whole, *lengths) if n > 1 and whole % n == 0):
-                    for outer in dict.fromkeys((whole // size, 1)):
-                        yield Step(node, Cut(axis, outer, size, whole // size // outer), is_partial)
-
-    def _options(self, node: Node) -> dict[Rows, Step]:
-        """The ways in which an exit can run in blocks."""
-        found: dict[Rows, Step] = {}
-        for step in self._candidates(node) if node.results else ():
-            partials = step.cut.size * node.results[0].size if step.is_partial else 0
-            if partials < self.stretch.least and self._cost(step) < math.inf:
-                steps = Piece([step], self.computes).steps
-                matmuls = frozenset(x.results[0] for x in steps if x.node in self.stretch.matmuls)
-                found.setdefault(Rows(step.cut.size, matmuls), step)
-        if not found:
-            raise Unsplittable(self._obstacle(node))
-        return found
-
-    def _obstacle(self, node: Node) -> Node:
-        """The earliest node on the way to `node` that no cut passes."""
-        for operand in node.operands:
-            earlier = operand.node
-            if earlier and operand in self.stretch.wide:
-                cuts = (
-                    Cut.along(axis, operand.shape) for axis, n in enumerate(operand.shape) if n > 1
+    def _whole_masks(self, read: list[Value]) -> Iterator[str]:
+        for value in (x.viewed() for x in read if x not in self._activations):
+            is_large = value.node and costs.bytes_on_a_device(value) > self._max_bytes
+            if value.node and is_large and value.dtype.kind in "biu":
+                yield (
+                    f"blockwise leaves the mask at {value.node.source_line} whole, {_size(value)}. "
+                    "Make it where it is used, by comparing positions or labels."
                 )
-                if all(self._cost(Step(earlier, cut)) == math.inf for cut in cuts):
-                    return self._obstacle(earlier)
-        return node
 
-    def steps(self) -> dict[Step, Rows]:
-        """For each exit, the rows that most others can share, and of those the longest."""
-        options = [self._options(node) for node in self._exits]
-
-        def merit(rows: Rows) -> tuple[int, int]:
-            return sum(any(map(rows.agree_with, each)) for each in options), rows.length
-
-        best = [max(each, key=merit) for each in options]
-        return {each[rows]: rows for each, rows in zip(options, best)}
+    def plan(self, call: Call) -> Plan:
+        exits: dict[Node, Exit] = {}
+        warnings = []
+        for stretch in stretches.find(call, self._max_bytes, ()):
+            found = self._exits(stretch, call)
+            if isinstance(found, dict):
+                exits |= found
+                continue
+            # Only for logits and scores. A layer's activations are large too, but never get small.
+            warnings += [
+                f"blockwise leaves the result of the matmul at {x.source_line} whole, "
+                f"{_size(x.results[0])}: {found}"
+                for x in stretch.matmuls
+                if stretches.expands(x) and not x.is_backward
+            ][:1]
+        loops = (
+            choosing.loops(call.nodes, exits, self._max_bytes, self._activations) if exits else []
+        )
+        warnings += self._whole_masks([x.value for loop in loops for x in loop.piece.reads])
+        sliced = {step.node for loop in loops for step in loop.piece.steps}
+        inner = {}
+        for node in call.nodes:
+            if node.calls and node.kind in _ENTERED and node not in sliced:
+                plans = list(map(self.plan, node.calls))
+                warnings += [x for plan in plans for x in plan.warnings]
+                if not all(x.changes_nothing for x in plans):
+                    inner[node] = plans
+        return Plan(call, loops, inner, list(dict.fromkeys(warnings)))

@@ -1,9 +1,12 @@
 """Finding the stretches of a program that lie between a large matmul and small results."""
 
 import dataclasses
+from collections.abc import Collection
 
-from optax_mp._core import jaxprs
-from optax_mp._slicing.dag import Dag, Node, Var
+from optax_mp._programs import costs, jaxprs
+from optax_mp._programs.graph import Call, Node, Value
+
+_PARTS = {"slice", "split", "dynamic_slice", "unstack"}
 
 
 def is_matmul(node: Node) -> bool:
@@ -13,65 +16,74 @@ def is_matmul(node: Node) -> bool:
     return node.name == "dot_general"
 
 
+def plain_matmuls(node: Node) -> list[Node]:
+    """Itself, or those inside its custom derivative."""
+    inner = (x for call in node.calls for x in call.walk())
+    return [x for x in (node, *inner) if x.name == "dot_general"]
+
+
 def expands(matmul: Node) -> bool:
     """Whether its result is far wider than what it sums over, as logits and scores are."""
-    if matmul.name != "dot_general":
-        return False
-    _, rows, terms, columns = jaxprs.sides(matmul.equation)
-    return min(rows, columns) >= 2 * terms or columns >= 8 * terms
+    sides = (jaxprs.sides(x.equation) for x in plain_matmuls(matmul)[:1])
+    return any(min(x.rows, x.columns) >= 2 * x.terms or x.columns >= 8 * x.terms for x in sides)
 
 
 @dataclasses.dataclass
 class Stretch:
-    """Large matmuls, and the *wide* values that follow from them: at least half as large.
+    """Large matmuls, and the *wide* values that follow from them.
+
+    A value is wide if it is over half as large as the wide one that it is made from, or if it is a
+    large part of one.
 
     Attributes:
         exits: The nodes that read a wide value, and give only small ones.
+        goes_on: A matmul after which it is still wide, as a layer's activations are.
     """
 
     matmuls: list[Node]
-    wide: set[Var]
-    least: int  # the size from which a value is wide
+    wide: set[Value]
+    exits: set[Node]
+    goes_on: Node | None = None
 
-    @property
-    def exits(self) -> set[Node]:
-        readers = {node for x in self.wide for node in x.readers}
-        return {node for node in readers if self.wide.isdisjoint(node.results)}
+    def joined(self, later: "Stretch") -> "Stretch":
+        wide = self.wide | later.wide
+        exits = {x for x in self.exits | later.exits if wide.isdisjoint(x.results)}
+        return Stretch(self.matmuls + later.matmuls, wide, exits)
 
 
-def _from(matmul: Node) -> Stretch | None:
-    """None if it goes through another matmul and is still wide, as a layer's activations do."""
-    least = matmul.results[0].size // 2 + 1
-    wide, waiting = set(matmul.results), list(matmul.results)
+def _from(matmul: Node, call: Call, max_bytes: float) -> Stretch:
+    wide, waiting, readers = set(matmul.results), list(matmul.results), set()
     while waiting:
-        for node in waiting.pop().readers:
-            new = [x for x in node.results if x.size >= least and x not in wide]
-            if new and is_matmul(node):
-                return None
+        for node in call.readers[value := waiting.pop()]:
+            readers.add(node)
+            if is_matmul(node) and any(2 * x.size > matmul.results[0].size for x in node.results):
+                return Stretch([matmul], wide, set(), node)
+            new = [x for x in node.results if 2 * x.size > value.size and not is_matmul(node)]
+            if node.name in _PARTS and sum(map(costs.bytes_on_a_device, node.results)) > max_bytes:
+                new = [x for x in node.results if x.size]
+            waiting += [x for x in new if x not in wide]
             wide.update(new)
-            waiting += new
-    return Stretch([matmul], wide, least)
+    exits = {x for x in readers if wide.isdisjoint(x.results) and not _is_empty(x)}
+    return Stretch([matmul], wide, exits)
 
 
-def find(dag: Dag, max_bytes: float) -> list[Stretch]:
+def _is_empty(node: Node) -> bool:
+    return not node.has_effects and not any(x.size for x in node.results)
+
+
+def find(call: Call, max_bytes: float, taken: Collection[Node]) -> list[Stretch]:
     """Two matmuls whose results meet, as a student's and a teacher's logits do, share a stretch."""
     found: list[Stretch] = []
-    for node in dag.nodes:
-        is_large = (
-            node.results
-            and isinstance(node.results[0].size, int)
-            and node.results[0].bytes > max_bytes
-        )
-        ends_one = any(not x.wide.isdisjoint(node.operands) for x in found if is_large)
-        if is_large and is_matmul(node) and not ends_one and (new := _from(node)):
-            exits = new.exits
-            met = [
-                x for x in found if not (x.wide.isdisjoint(new.wide) and x.exits.isdisjoint(exits))
-            ]
-            for old in met:
+    for node in call.nodes:
+        is_large = node.results and costs.bytes_on_a_device(node.results[0]) > max_bytes
+        if not is_large or node in taken or not is_matmul(node):
+            continue
+        if any(node in x.exits for x in found):
+            continue
+        new = _from(node, call, max_bytes)
+        for old in [x for x in found if not (x.goes_on or new.goes_on)]:
+            if not (old.wide.isdisjoint(new.wide) and old.exits.isdisjoint(new.exits)):
                 found.remove(old)
-                new = Stretch(
-                    old.matmuls + new.matmuls, old.wide | new.wide, min(old.least, new.least)
-                )
-            found.append(new)
+                new = old.joined(new)
+        found.append(new)
     return found

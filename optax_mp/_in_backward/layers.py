@@ -4,20 +4,20 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from optax_mp._core import jaxprs
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Call, Node, Value
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.dag import Dag, Node, Var
-from optax_mp._slicing.piece import Slice, Step
+from optax_mp._slicing.piece import Slice, Step, partial_steps
 
 LEAST_SIZE = 8192  # elements; the optimizers pack smaller leaves, which are cheap to keep
 _MOST_PASSES = 3  # each costs most of a step's arithmetic
 
 
-def stacked_gradients(dag: Dag) -> list[Var]:
+def stacked_gradients(call: Call) -> list[Value]:
     """The large stacks of matrices that the backward scans make."""
     return [
         stack
-        for node in dag.nodes
+        for node in call.nodes
         if node.name == "scan" and node.is_backward and not node.has_effects
         for stack in node.results[jaxprs.scan_parts(node.equation)[1] :]
         if len(stack.shape) > 2 and stack.size >= LEAST_SIZE and stack.shape[0] > 1
@@ -30,7 +30,7 @@ class Layered(NamedTuple):
     scan: Node
     cut: Cut
     level: int  # the first pass that can compute it
-    gradients: frozenset[Var]
+    gradients: frozenset[Value]
 
 
 @dataclasses.dataclass
@@ -44,24 +44,24 @@ class Analysis:
         obstacles: For a gradient that must be whole after all, the node that needs it so.
     """
 
-    dag: Dag
-    gradients: Collection[Var]
+    call: Call
+    gradients: Collection[Value]
 
     def __post_init__(self) -> None:
-        self.layered: dict[Var, Layered] = {}
+        self.layered: dict[Value, Layered] = {}
         self.reductions: dict[Step, Layered] = {}
-        self.stages: dict[Var | Node, int] = {}
-        self.obstacles: dict[Var, Node] = {}
-        self.read_whole: set[Var] = set()
-        self._outputs = set(self.dag.outputs)
-        for node in self.dag.nodes:
+        self.stages: dict[Value | Node, int] = {}
+        self.obstacles: dict[Value, Node] = {}
+        self.read_whole: set[Value] = set()
+        self._outputs = set(self.call.outputs)
+        for node in self.call.nodes:
             if not self._moves_into_a_loop(node):
                 self._stays_outside(node)
 
-    def _stage(self, operands: Collection[Var]) -> int:
+    def _stage(self, operands: Collection[Value]) -> int:
         return max((self.stages.get(x, 0) for x in operands), default=0)
 
-    def _step_for(self, node: Node, inside: list[Var]) -> Step | None:
+    def _step_for(self, node: Node, inside: list[Value]) -> Step | None:
         """The step that takes each operand that is `inside` as it is cut."""
         first, shape = self.layered[inside[0]].cut, node.results[0].shape if node.results else ()
         options = [
@@ -69,10 +69,10 @@ class Analysis:
             for axis, length in enumerate(shape)
             if length % first.size == 0
         ]
-        for step in (*options, Step(node, first, is_partial=True)):
+        for step in (*options, *partial_steps(node, first, differentiable=False)):
             operands = step.operands()
             if operands and all(
-                x.cut == self.layered[x.var].cut for x in operands if x.var in inside
+                x.cut == self.layered[x.value].cut for x in operands if x.value in inside
             ):
                 return step
         return None
@@ -86,11 +86,11 @@ class Analysis:
         level = max(self._stage(whole) + 1, *(x.level for x in known))
         gradients = frozenset().union(*(x.gradients for x in known))
         layered = Layered(known[0].scan, step.cut, level, gradients)
-        partials = step.cut.size * sum(x.size for x in node.results) if step.is_partial else 0
+        partials = step.cut.size * sum(x.size for x in node.results) if step.partial else 0
         passes = level - max(self.stages[layered.scan], 1) + 1
         if passes > _MOST_PASSES or _is_large(partials, gradients):
             return False
-        if step.is_partial:
+        if step.partial:
             self.reductions[step] = layered
         else:
             self.layered.update(dict.fromkeys(node.results, layered))
@@ -112,20 +112,20 @@ class Analysis:
             self.layered[x] = Layered(node, Cut.along(0, x.shape), max(stage, 1), frozenset([x]))
 
     def is_layered(self, piece: Slice, scan: Node) -> bool:
-        known = self.layered.get(piece.var)
+        known = self.layered.get(piece.value)
         return known is not None and (known.scan, known.cut) == (scan, piece.cut)
 
 
-def _is_large(size: int, gradients: frozenset[Var]) -> bool:
+def _is_large(size: int, gradients: frozenset[Value]) -> bool:
     """Large enough that to keep it is about as bad as to keep the gradients behind it."""
     return 4 * size >= min(x.size for x in gradients)
 
 
-def analyse(dag: Dag) -> tuple[Analysis, dict[Var, Node]]:
+def analyse(call: Call) -> tuple[Analysis, dict[Value, Node]]:
     """The analysis of the gradients that never need be whole, and the others' obstacles."""
-    gradients = set(stacked_gradients(dag))
-    obstacles: dict[Var, Node] = {}
-    while (analysis := Analysis(dag, gradients)).obstacles:
+    gradients = set(stacked_gradients(call))
+    obstacles: dict[Value, Node] = {}
+    while (analysis := Analysis(call, gradients)).obstacles:
         obstacles |= analysis.obstacles
         gradients = gradients - obstacles.keys()
     return analysis, obstacles

@@ -4,138 +4,148 @@ Nothing is sliced: the compiler frees each gradient as soon as that pass has no 
 """
 
 import collections
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jax import lax
 
 from optax_mp._in_backward.layers import LEAST_SIZE
-from optax_mp._slicing.dag import Dag, Node, Var, in_order
+from optax_mp._programs.graph import Call, Node, Value, in_order
 
-Task = tuple[Node, int]  # a node, and the pass whose gradients it reads; 0 if it reads none
+Run = tuple[Node, int]  # a node, and the pass whose gradients it reads; 0 if it reads none
+Version = tuple[Value, int]  # a value, as the run in that pass gives it
 
 
-def gradients_of(dag: Dag) -> list[Var]:
+class Step(NamedTuple):
+    run: Run
+    operands: list[Version]
+    waits_for: list[Version]  # what it is held back for, by a barrier
+
+
+class Plan(NamedTuple):
+    steps: list[Step]
+    outputs: list[Version]
+
+
+def gradients_of(call: Call) -> list[Value]:
     """The large results of the backward pass that something after it reads."""
-    return [
-        x
-        for node in dag.nodes
-        if node.is_backward
-        for x in node.results
-        if x.size >= LEAST_SIZE and len(x.shape) > 1 and any(not y.is_backward for y in x.readers)
-    ]
+    results = (x for node in call.nodes if node.is_backward for x in node.results)
+    large = (x for x in results if x.size >= LEAST_SIZE and len(x.shape) > 1)
+    return [x for x in large if not all(node.is_backward for node in call.readers[x])]
 
 
-class Passes:
-    """A node is *transient* if it belongs to the backward pass, or works on one whole gradient.
+class _Levels:
+    """In which pass each node can run.
 
-    A transient node runs again in each pass that needs it. Any other runs once.
+    Attributes:
+        first: For each node, the first such pass.
+        transient: The nodes of the backward pass, and those that work on one whole gradient. They
+            run again in each pass that needs them. Any other runs once.
+        gates: For a pass, the values that it has to wait for, such as the global norm.
+        last_uses: For the node that makes a gradient, and a pass: what finishes with it there.
     """
 
-    def __init__(self, dag: Dag, gradients: Sequence[Var]) -> None:
-        self._dag, self._gradients, self._outputs = dag, set(gradients), set(dag.outputs)
-        self._transient: set[Node] = set()
-        self._levels: dict[Node, int] = {}  # the first pass after which it can run
-        self._leaves: dict[Var, Var | None] = {}  # the one gradient behind it, or None for several
-        self._gates: dict[int, dict[Var, None]] = {}  # for a pass, what it has to wait for
-        # For a node of the backward pass and a pass, what finishes with its gradients there.
-        self._last_uses: dict[tuple, list[Node]] = collections.defaultdict(list)
-        for node in dag.nodes:
-            self._add(node)
+    def __init__(self, call: Call, gradients: Sequence[Value]) -> None:
+        self._gradients, self._outputs = set(gradients), set(call.outputs)
+        self._behind: dict[Value, Value | None] = {}  # the one gradient, or None for several
+        self.first: dict[Node, int] = {}
+        self.transient: set[Node] = set()
+        self.gates: dict[int, list[Value]] = collections.defaultdict(list)
+        self.last_uses: dict[tuple, list[Node]] = collections.defaultdict(list)
+        for node in call.nodes:
+            earlier = [node.after, *(x.node for x in node.operands)]
+            self.first[node] = max((self.first[x] for x in earlier if x), default=0)
+            if node.is_backward:
+                self._add_to_backward_pass(node)
+            elif (gradient := self._whole_gradient(node)) and not node.has_effects:
+                self._add_to_gradient(node, gradient)
+            elif behind := {self._behind[x] for x in node.operands if x in self._behind}:
+                only = behind.pop() if len(behind) == 1 else None
+                self._behind |= dict.fromkeys(node.results, only)
 
-    def _level(self, var: Var) -> int:
-        return self._levels[var.node] if var.node else 0
+    def _add_to_backward_pass(self, node: Node) -> None:
+        # One that follows a step, as for a second model's loss, runs once.
+        follows_a_step = self.first[node] > 1 or any(
+            x in self._behind and x.node and not x.node.is_backward for x in node.operands
+        )
+        if not (follows_a_step or node.has_effects):
+            self.transient.add(node)
+        self._behind |= {x: x if x in self._gradients else None for x in node.results}
+        self.first[node] = max(self.first[node], 1)
 
-    def _add(self, node: Node) -> None:
-        level = max(map(self._level, node.operands), default=0)
-        level = max(level, self._levels[node.after] if node.after else 0)
-        behind = {self._leaves[x] for x in node.operands if x in self._leaves}
-        if node.is_backward:
-            self._leaves |= {x: x if x in self._gradients else None for x in node.results}
-            self._levels[node] = max(level, 1)
-            # One that follows a step, as for a second model's loss, runs once.
-            if level <= 1 and not node.has_effects and not self._follows_a_gradient(node):
-                self._transient.add(node)
-            return
-        own = [x for x in node.operands if x.node in self._transient and self._leaves.get(x)]
-        leaves = {self._leaves[x] for x in own}
-        if behind:
-            self._leaves |= dict.fromkeys(
-                node.results, next(iter(behind)) if len(behind) == 1 else None
-            )
-        if len(leaves) == 1 and not node.has_effects:
-            (leaf,) = leaves
-            assert leaf is not None
-            # A whole gradient beside what depends on the others, as its norm's factor does.
-            shared = [x for x in node.operands if self._leaves.get(x, leaf) is not leaf]
-            level = max([level, *(self._level(x) + 1 for x in shared)])
-            for x in shared:
-                self._gates.setdefault(self._level(x) + 1, {})[x] = None
-            self._leaves |= dict.fromkeys(node.results, leaf)
-            if any(4 * x.size >= leaf.size and x not in self._outputs for x in node.results):
-                self._transient.add(node)
-            else:
-                self._last_uses[leaf.node, level].append(node)
-        self._levels[node] = level
+    def _whole_gradient(self, node: Node) -> Value | None:
+        """The one that it works on, if there is just one."""
+        found = {self._behind.get(x) for x in node.operands if x.node in self.transient} - {None}
+        return found.pop() if len(found) == 1 else None
 
-    def _follows_a_gradient(self, node: Node) -> bool:
-        return any(x in self._leaves and x.node and not x.node.is_backward for x in node.operands)
+    def _add_to_gradient(self, node: Node, gradient: Value) -> None:
+        for x in node.operands:
+            # What depends on the other gradients too, as a clip's factor does, needs another pass.
+            if x.node and self._behind.get(x, gradient) is not gradient:
+                self.first[node] = max(self.first[node], self.first[x.node] + 1)
+                self.gates[self.first[x.node] + 1].append(x)
+        self._behind |= dict.fromkeys(node.results, gradient)
+        if any(4 * x.size >= gradient.size and x not in self._outputs for x in node.results):
+            self.transient.add(node)
+        else:
+            self.last_uses[gradient.node, self.first[node]].append(node)
 
-    def _task(self, node: Node, wanted_by: int) -> Task:
-        level = self._levels[node]
-        return node, (max(wanted_by, level) if node in self._transient else level)
+    def run_of(self, node: Node, wanted_in: int) -> Run:
+        first = self.first[node]
+        return node, max(wanted_in, first) if node in self.transient else first
 
-    def _needs(self, task: Task, waits_for: Sequence[Var] = ()) -> list[Task]:
-        node, level = task
-        nodes = [node.after, *(x.node for x in (*node.operands, *waits_for))]
-        return [self._task(x, level) for x in nodes if x]
+    def versions(self, values: Sequence[Value], wanted_in: int) -> list[Version]:
+        return [(x, self.run_of(x.node, wanted_in)[1] if x.node else 0) for x in values]
 
-    def _waits(self, tasks: set[Task]) -> dict[Task, list[Var]]:
-        """What each task is held back for, by a barrier.
 
-        The compiler would share a later pass with the first, and make all gradients before it
-        uses one.
-        """
-        waits: dict[Task, list[Var]] = {}
-        for level in range(1, max(self._gates, default=1) + 1):
-            gate = sorted(self._gates.get(level, ()), key=lambda x: x.size)[:1]
-            finished: list[Var] = []
-            for node in self._dag.nodes:
-                if (node, level) not in tasks or not (node.is_backward and node in self._transient):
-                    continue
-                if level > 1 and not any(x.node in self._transient for x in node.operands):
-                    waits[node, level] = gate
-                elif uses := [x for x in self._last_uses[node, level] if (x, level) in tasks]:
-                    waits[node, level], finished = (
-                        finished,
-                        [x for use in uses for x in use.results],
-                    )
-        return waits
+def _waits(call: Call, levels: _Levels, runs: set[Run]) -> Iterator[tuple[Run, list[Value]]]:
+    """The compiler would share a later pass with the first, and make all gradients before it uses
+    one. So a pass starts behind its gate, and each gradient waits until the one before is used.
+    """
+    backward = [x for x in call.nodes if x.is_backward and x in levels.transient]
+    for level in range(1, max(levels.gates, default=1) + 1):
+        gate = sorted(levels.gates[level], key=lambda x: x.size)[:1]
+        finished: list[Value] = []
+        for node in (x for x in backward if (x, level) in runs):
+            uses = [x for x in levels.last_uses[node, level] if (x, level) in runs]
+            if level > 1 and not any(x.node in levels.transient for x in node.operands):
+                yield (node, level), gate
+            elif uses:
+                yield (node, level), finished
+                finished = [x for use in uses for x in use.results]
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        given = dict(zip(self._dag.inputs, inputs))
-        results: dict[Task, list[Any]] = {}
 
-        def value(var: Var, level: int) -> Any:
-            if var.node is None:
-                return given.get(var, var.constant)
-            return results[self._task(var.node, level)][var.node.results.index(var)]
+def plan(call: Call, gradients: Sequence[Value]) -> Plan:
+    levels, waits = _Levels(call, gradients), dict[Run, list[Value]]()
 
-        nodes = [*self._dag.effects, *(x.node for x in self._dag.outputs if x.node)]
-        goals = [self._task(node, 0) for node in nodes]
-        waits = self._waits(set(in_order(goals, self._needs)))
-        for task in in_order(goals, lambda task: self._needs(task, waits.get(task, ()))):
-            node, level = task
-            operands = [value(x, level) for x in node.operands]
-            if waits_for := waits.get(task):
-                # An input behind a barrier could no longer be updated in place.
-                held = [
-                    i for i, x in enumerate(node.operands) if x not in given or x.size < LEAST_SIZE
-                ]
-                behind, _ = lax.optimization_barrier(
-                    ([operands[i] for i in held], [value(x, level) for x in waits_for])
-                )
-                for index, x in zip(held, behind):
-                    operands[index] = x
-            results[task] = node.run(operands)
-        return [value(x, 0) for x in self._dag.outputs]
+    def needs(run: Run) -> list[Run]:
+        node, level = run
+        earlier = [node.after, *(x.node for x in (*node.operands, *waits.get(run, ())))]
+        return [levels.run_of(x, level) for x in earlier if x]
+
+    def step(run: Run) -> Step:
+        node, level = run
+        return Step(run, *(levels.versions(x, level) for x in (node.operands, waits.get(run, []))))
+
+    goals = [levels.run_of(x, 0) for x in (*call.effects, *(y.node for y in call.outputs)) if x]
+    waits.update(_waits(call, levels, set(in_order(goals, needs))))
+    return Plan(list(map(step, in_order(goals, needs))), levels.versions(call.outputs, 0))
+
+
+def run(call: Call, planned: Plan, inputs: Sequence[Any]) -> list[Any]:
+    known: dict[Version, Any] = {(value, 0): x for value, x in zip(call.inputs, inputs)}
+    # An input behind a barrier could no longer be updated in place.
+    in_place = {x for x in call.inputs if x.size >= LEAST_SIZE}
+
+    def read(versions: Sequence[Version]) -> dict[Version, Any]:
+        return {x: known.get(x, x[0].constant) for x in versions}
+
+    for (node, level), operands, waits_for in planned.steps:
+        arrays = read(operands)
+        if waits_for:
+            held = [x for x in arrays if x[0] not in in_place]
+            barrier = [arrays[x] for x in held], list(read(waits_for).values())
+            arrays |= zip(held, lax.optimization_barrier(barrier)[0])
+        results = node.run([arrays[x] for x in operands])
+        known |= {(value, level): x for value, x in zip(node.results, results)}
+    return list(map(read(planned.outputs).get, planned.outputs))

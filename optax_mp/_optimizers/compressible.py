@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import dataflow
 from optax_mp._core.state_arrays import classify_arrays
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.updates import trainable
 from optax_mp._core.warn import quietly
+from optax_mp._programs.dataflow import Flow
+from optax_mp._programs.graph import Value
 
 
 def _abstract(tree: PyTree) -> PyTree:
@@ -21,8 +22,8 @@ def _abstract(tree: PyTree) -> PyTree:
 
 def _copies_of_weights(init: Callable[[PyTree], PyTree], params: PyTree) -> set[str]:
     """Their first value depends on the weights, whose steps bfloat16 would lose."""
-    flow = dataflow.trace(init, _abstract(params))
-    return {path for path, sources in flow.results.items() if sources}
+    flow = Flow(init, _abstract(params))
+    return {path for path, x in flow.results.items() if flow.inputs_behind(x)}
 
 
 def _stretched(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -51,6 +52,15 @@ def _shaped_by_chance(
     return {path for path in paths if path in other_state and is_by_chance(path)}
 
 
+def _steps(new: Value, old: Value) -> list[Value]:
+    """What `new` may be, where a branch or a select keeps `old` in the steps that are left out."""
+    new = new.viewed()
+    is_choice = new.name == "select_n" or (new.node is not None and new.node.kind == "cond")
+    options = new.sources[new.name == "select_n" :] if is_choice else ()
+    others = [x for x in options if x.viewed() is not old]
+    return [y for x in others for y in _steps(x, old)] if len(others) < len(options) else [new]
+
+
 def _delicate(
     inner: optax.GradientTransformationExtraArgs,
     params: PyTree,
@@ -63,12 +73,18 @@ def _delicate(
     A centered variance, `nu - mu**2`, can turn negative when both are rounded. An array that
     forgets its old value is a copy, such as L-BFGS subtracts from the next weights or gradient.
     """
-    flow = dataflow.trace(lambda state: inner.update(params, state, params, **extra)[1], state)
-    found = {path for path in paths if path not in flow.results.get(path, {path})}
-    for left, right in flow.differences:
-        left, right = left & paths, right & paths
-        if left and right and left.isdisjoint(right):
-            found |= left | right
+    flow = Flow(lambda state: inner.update(params, state, params, **extra)[1], state)
+    found = set()
+    for path in paths & flow.results.keys():
+        if not all(
+            path in flow.inputs_behind(x) for x in _steps(flow.results[path], flow.inputs[path])
+        ):
+            found.add(path)
+    for node in (x for x in flow.call.walk() if x.name == "sub"):
+        left, right = (flow.inputs_behind(x) & paths for x in node.operands)
+        # Both may also follow from one array, such as the mean gradient of `MultiSteps`.
+        if left - right and right - left:
+            found |= left ^ right
     return found
 
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from optax_mp._autocast import graph, primitives
-from optax_mp._autocast.graph import Call, Value
-from optax_mp._core import jaxprs
+from optax_mp._autocast import primitives, survey
+from optax_mp._autocast.survey import Survey
 from optax_mp._core.tables import Report, Table
-from optax_mp._tracing.arguments import tracing
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Value
+from optax_mp._programs.tracing import tracing
 
 
 class Product(NamedTuple):
@@ -33,7 +34,7 @@ class Risk(NamedTuple):
     kind: str
 
 
-def _product(found: graph.Matmul) -> Product:
+def _product(found: survey.Matmul) -> Product:
     equation = found.equation
     left, right, result = (x.name for x in jaxprs.matmul_dtypes(equation))
     kind = jaxprs.MATMULS[jaxprs.name(equation)]
@@ -59,13 +60,11 @@ def _risk(value: Value) -> str | None:
     return operation
 
 
-def _risks(call: Call) -> Iterator[Risk]:
-    for position, equation in enumerate(jaxprs.equations(call.program)):
-        for inner in call.inner.get(position, ()):
-            yield from _risks(inner)
-        results = [call.values[x] for x in equation.outvars if jaxprs.dtype_of(x) == jnp.float16]
-        if results and position not in call.inner and (kind := _risk(results[0])):
-            yield Risk(jaxprs.source_line(equation), kind)
+def _risks(call: Survey) -> Iterator[Risk]:
+    for node in call.walk():
+        results = [x for x in node.results if x.dtype == jnp.float16]
+        if results and not node.calls and (kind := _risk(results[0])):
+            yield Risk(jaxprs.source_line(node.equation), kind)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -130,5 +129,5 @@ def precision_report(fn: Callable, *args: Any, **kwargs: Any) -> PrecisionReport
         0.0
     """
     with tracing(fn, args, kwargs, upcast=False) as traced:
-        call = graph.of_function(traced)
+        call = survey.of_function(traced)
     return PrecisionReport(list(map(_product, call.matmuls)), list(_risks(call)))

@@ -24,6 +24,10 @@ class Cut(NamedTuple):
     def along(cls, axis: int, shape: Sequence[int]) -> "Cut":
         return cls(axis, 1, shape[axis], 1)
 
+    def is_whole(self, shape: Sequence[int]) -> bool:
+        """Whether the rows are all indices of the axis."""
+        return self == Cut.along(self.axis, shape)
+
     def on(self, axis: int) -> "Cut":
         return self._replace(axis=axis)
 

@@ -7,39 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core import jaxprs
-from optax_mp._core.dtypes import is_traced
+from optax_mp._programs import constants, jaxprs
+from optax_mp._programs.graph import Node
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.dag import Node, Var, in_order
-
-
-def _known(var: Var) -> np.ndarray | None:
-    """Its value, if that depends on no input."""
-
-    def needs(var: Var) -> list[Var]:
-        return var.node.operands if var.node else []
-
-    order = list(in_order([var], needs))
-    leaves = [x.constant for x in order if x.node is None]
-    if any(x is None or is_traced(x) for x in leaves):
-        return None
-    values: dict[Var, Any] = {}
-    with jax.ensure_compile_time_eval():
-        for x in order:
-            if x.node and x not in values:
-                operands = [values.get(y, y.constant) for y in x.node.operands]
-                values.update(zip(x.node.results, jaxprs.bind(x.node.equation, operands)))
-    return np.asarray(values.get(var, var.constant))
 
 
 def _counting_component(node: Node, index_axis: int) -> int | None:
     """Which part of the indices is the row's own number, as in `x[arange(n), labels]`."""
-    indices = node.operands[1]
-    parts = indices.node.operands if indices.node and indices.node.name == "concatenate" else []
+    table, indices = node.operands
+    joined = indices.viewed(["pvary"])
+    parts = joined.sources if joined.name == "concatenate" else []
     length = indices.shape[index_axis]
-    for component, part in enumerate(parts if len(parts) == indices.shape[-1] else []):
-        table_axis = node.params["dimension_numbers"].start_index_map[component]
-        value = _known(part) if node.operands[0].shape[table_axis] == length else None
+    for component, part in enumerate(parts):
+        if part.shape != (*indices.shape[:-1], 1) or len(parts) != indices.shape[-1]:
+            return None
+        axis = node.params["dimension_numbers"].start_index_map[component]
+        takes_one_row = (table.shape[axis], node.params["slice_sizes"][axis]) == (length, 1)
+        value = constants.known(part) if takes_one_row else None
         if value is not None and (np.moveaxis(value, index_axis, -1) == np.arange(length)).all():
             return component
     return None
@@ -85,3 +69,41 @@ def run(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]
         )
         indices = jnp.where(which == component, in_block, indices)
     return jaxprs.bind(node.equation, [table, indices])
+
+
+# Where the cut runs along the axis that is looked up, each block gives the elements that it has.
+
+
+def picks_one_of_each_row(node: Node, axis: int) -> bool:
+    """Whether it is `take_along_axis` with one index, or `x[arange(n), labels]`."""
+    numbers, (table, indices) = node.params["dimension_numbers"], node.operands
+    if axis not in numbers.start_index_map or set(node.params["slice_sizes"]) != {1}:
+        return False
+    followed = []  # for each axis of the indices, the table's that it runs along
+    for index_axis in (i for i, length in enumerate(indices.shape[:-1]) if length > 1):
+        if index_axis in numbers.start_indices_batching_dims:
+            place = numbers.start_indices_batching_dims.index(index_axis)
+            followed.append(numbers.operand_batching_dims[place])
+        elif (component := _counting_component(node, index_axis)) is not None:
+            followed.append(numbers.start_index_map[component])
+        else:
+            return False
+    others = [i for i, length in enumerate(table.shape) if length > 1 and i != axis]
+    return followed == others and set(numbers.start_index_map) <= {axis, *others}
+
+
+def run_part(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
+    """By a masked sum, which a mesh can share, and whose derivative is no scatter."""
+    table, indices = operands
+    component = node.params["dimension_numbers"].start_index_map.index(cut.axis)
+    wanted = indices[..., component].reshape(cut.with_axis(table.shape, 1)).astype(rows.dtype)
+    if node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        wanted = jnp.clip(wanted, 0, cut.size - 1)
+    is_here = rows.reshape(cut.with_axis([1] * table.ndim, -1)) == wanted
+    return [jnp.where(is_here, table, 0).sum(cut.axis), is_here.any(cut.axis)]
+
+
+def finish(node: Node, parts: list[Any], _: list[Any]) -> list[Any]:
+    (picked, found), fill = parts, node.params["fill_value"]
+    result = jnp.where(found.any(0), picked.sum(0), np.nan if fill is None else fill)
+    return [result.reshape(node.results[0].shape)]

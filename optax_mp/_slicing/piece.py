@@ -1,41 +1,57 @@
 """The piece of a program that makes some slices, traced back to what it reads."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from optax_mp._slicing import rules
+from optax_mp._programs.graph import Node, Value, in_order
+from optax_mp._slicing import partials, rules
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.dag import Node, Var, in_order
+from optax_mp._slicing.partials import Partial
 
 
 class Slice(NamedTuple):
-    var: Var
+    value: Value
     cut: Cut | None  # None for all of it
 
     def step(self) -> "Step":
         """The one that makes it."""
-        assert self.var.node is not None
+        assert self.value.node is not None
         assert self.cut is not None
-        return Step(self.var.node, self.cut)
+        return Step(self.value.node, self.cut)
 
 
 class Step(NamedTuple):
-    """A node's work on one block. One that `is_partial` reduces over its operand's `cut`."""
+    """A node's work on one block. A `partial` one reduces over its first operand's `cut`."""
 
     node: Node
     cut: Cut
-    is_partial: bool = False
+    partial: Partial | None = None
 
     def operands(self) -> list[Slice] | None:
         """None if it can't be done."""
-        cuts = (rules.partial_cuts if self.is_partial else rules.operand_cuts)(self.node, self.cut)
+        if self.partial:
+            reads = self.partial.reads(self.node, self.cut)
+            return None if reads is None else [Slice(*x) for x in reads]
+        cuts = rules.operand_cuts(self.node, self.cut)
         return None if cuts is None else list(map(Slice, self.node.operands, cuts))
 
     @property
     def results(self) -> list[Slice]:
-        return [Slice(x, None if self.is_partial else self.cut) for x in self.node.results]
+        return [] if self.partial else [Slice(x, self.cut) for x in self.node.results]
+
+    def run(self, operands: list[Any], rows: jax.Array) -> list[Any]:
+        rule = self.partial or rules.RULES[self.node.name]
+        with self.node.in_its_place():
+            return rule.run(self.node, self.cut, operands, rows)
+
+
+def partial_steps(node: Node, cut: Cut, differentiable: bool) -> Iterator[Step]:
+    """The ways in which each block can give its part of the node's results, the best first."""
+    table = partials.DIFFERENTIABLE if differentiable else partials.PLAIN
+    ways = table.get(node.name, ()) if rules.is_understood(node) else ()
+    return (Step(node, cut, partial) for partial in ways)
 
 
 class Piece:
@@ -54,7 +70,7 @@ class Piece:
             assert operands is not None
             self._operands[step], earlier = operands, []
             for operand in operands:
-                if operand.var.node and operand.cut and computes(operand):
+                if operand.value.node and operand.cut and computes(operand):
                     earlier.append(operand.step())
                 else:
                     reads[operand] = None
@@ -67,10 +83,6 @@ class Piece:
         """Each step's results, for the block with these rows."""
         values, results = dict(read), {}
         for step in self.steps:
-            operands = [values[x] for x in self._operands[step]]
-            if step.is_partial:
-                results[step] = step.node.run(operands)
-            else:
-                results[step] = rules.run(step.node, step.cut, operands, rows)
-                values |= {x: y for x, y in zip(step.results, results[step]) if x not in read}
+            results[step] = step.run([values[x] for x in self._operands[step]], rows)
+            values |= {x: y for x, y in zip(step.results, results[step]) if x not in read}
         return results

@@ -12,19 +12,24 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from optax_mp._core import jaxprs
+from optax_mp._core.sharding import placed_like, varying_like
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Node
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.dag import Node
 
 _Wide = tuple[jax.Array, jax.Array]  # the high and the low half of a 64-bit integer
 
 
 def cuts(node: Node, cut: Cut) -> list[Cut | None] | None:
     (keys,) = node.operands
+    # Under `vmap`, other kinds draw all rows from the first row's key.
+    if str(keys.dtype) != "key<fry>" or node.params.get("num_streams", 1) != 1:
+        return None
     if cut.axis < len(keys.shape):
         return [cut]
-    is_default = str(keys.aval.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    return [None] if is_default and node.params["bit_width"] <= 32 else None
+    return (
+        [None] if jaxprs.draws_by_index(node.equation) and node.params["bit_width"] <= 32 else None
+    )
 
 
 def _add(a: _Wide, b: _Wide) -> _Wide:
@@ -57,5 +62,11 @@ def run(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]
         index = _add(index, (high, low))
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     spread = [lax.broadcast_in_dim(x, shape, range(keys.ndim)) for x in words]
-    first, second = threefry2x32_p.bind(*spread, *index)
-    return [(first ^ second).astype(node.results[0].aval.dtype)]
+    # All four must have the type of the result, as on a mesh the key or the rows may be sharded.
+    like = jax.ShapeDtypeStruct(
+        shape, node.results[0].dtype, sharding=node.results[0].aval.sharding
+    )
+    first, second = threefry2x32_p.bind(
+        *(placed_like(x, like) for x in varying_like([*spread, *index], [*spread, *index]))
+    )
+    return [(first ^ second).astype(like.dtype)]

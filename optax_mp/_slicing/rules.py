@@ -1,18 +1,18 @@
 """For each primitive: which slices of its operands make a slice of its results, and how."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._core import jaxprs
 from optax_mp._core.sharding import explicit
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Node
 from optax_mp._slicing import lookups, random_bits
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.dag import Node
 
 Cuts = list[Cut | None]  # for each operand; None if it is needed whole
 
@@ -23,6 +23,8 @@ def _bind(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[An
 
 class Rule(NamedTuple):
     cuts: Callable[[Node, Cut], Cuts | None]  # from the results' cut; None if that can't be made
+    # The primitive's parameters that it knows. A node with any other is left whole.
+    understands: str = ""
     run: Callable[[Node, Cut, list[Any], jax.Array], list[Any]] = _bind  # the last has the rows
 
 
@@ -96,8 +98,28 @@ def _across(axes_of: Callable[[Node], Sequence[int]]) -> Callable:
     return cuts
 
 
-def _along(name: str) -> Rule:
-    return Rule(_across(lambda node: [node.params.get(name, -1)]))
+def _along(name: str, others: str = "") -> Rule:
+    return Rule(_across(lambda node: [node.params[name]]), f"{name} {others}")
+
+
+def _concatenate(node: Node, cut: Cut) -> Cuts | None:
+    """`jnp.roll` may give it an empty operand."""
+    is_across = cut.axis != node.params["dimension"]
+    return [cut if x.size else None for x in node.operands] if is_across else None
+
+
+def _run_concatenate(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
+    return jaxprs.bind(node.equation, [x for x in operands if x.size])
+
+
+def _tiled_axes(node: Node) -> list[int]:
+    return [axis for axis, times in enumerate(node.params["reps"]) if times != 1]
+
+
+def _collective(node: Node, cut: Cut) -> Cuts | None:
+    """Under `vmap` it may also sum over an axis of the array."""
+    is_named = not any(isinstance(axis, int) for axis in node.params["axes"])
+    return _elementwise(node, cut) if is_named else None
 
 
 def _stack(node: Node, cut: Cut) -> Cuts | None:
@@ -141,6 +163,21 @@ def _dynamic_slice(node: Node, cut: Cut) -> Cuts | None:
     return [cut, *[None] * (len(node.operands) - 1)] if is_whole else None
 
 
+def _update_slice(node: Node, cut: Cut) -> Cuts | None:
+    old, new, *starts = node.operands
+    return [cut, cut, *[None] * len(starts)] if old.shape[cut.axis] == new.shape[cut.axis] else None
+
+
+def _scatter(node: Node, cut: Cut) -> Cuts | None:
+    """Along an axis that each update covers whole, as in `x.at[..., -8:].set(y)`."""
+    numbers, (old, _, new) = node.params["dimension_numbers"], node.operands
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    if cut.axis in (*dropped, *numbers.scatter_dims_to_operand_dims):
+        return None
+    axis = numbers.update_window_dims[cut.axis - sum(x < cut.axis for x in dropped)]
+    return [cut, None, cut.on(axis)] if new.shape[axis] == old.shape[cut.axis] else None
+
+
 def _matmul(node: Node, cut: Cut) -> Cuts:
     summed, batch = jaxprs.dimension_numbers(node.equation)
     if cut.axis < len(batch[0]):
@@ -166,7 +203,8 @@ def _run_iota(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> lis
 def _map(node: Node, cut: Cut) -> Cuts | None:
     """A `scan` with no carry treats each index of the first axis alone."""
     constants, carries = jaxprs.scan_parts(node.equation)
-    if carries or cut.axis or node.has_effects:
+    # A row's cotangent may come in parts, which a backward rule needn't bear.
+    if carries or cut.axis or any(x.kind == "custom_vjp" for x in node.calls[0].walk()):
         return None
     return [None] * constants + [cut] * (len(node.operands) - constants)
 
@@ -175,69 +213,74 @@ def _run_map(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list
     return jaxprs.bind(node.equation, operands, length=cut.outer * len(rows) * cut.inner)
 
 
-_ELEMENTWISE = """
+ELEMENTWISE = """
     abs add add_any and atan atan2 atanh acos acosh asin asinh bitcast_convert_type cbrt ceil clamp
     clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not or population_count pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
-    name stop_gradient optimization_barrier sharding_constraint reshard mesh_cast
-    pvary psum psum_invariant pmax pmin
+    expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne
+    neg nextafter not one_minus_square or population_count pow real reduce_precision rem round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan
+    tanh threefry2x32 xor name stop_gradient optimization_barrier sharding_constraint reshard
+    mesh_cast
+""".split()  # noqa: SIM905
+_OF_ELEMENTWISE = """
+    accuracy exponent_bits input_dtype mantissa_bits name new_dtype out_dtype rounding_method
+    weak_type y sharding dst_sharding concrete_mesh context_mesh layout unconstrained_dims
 """
-# A reduction over all rows is the same reduction over those of each block.
-_FINISH: dict[str, Callable] = {
-    "reduce_sum": jnp.sum,
-    "reduce_prod": jnp.prod,
-    "reduce_max": jnp.max,
-    "reduce_min": jnp.min,
-    "reduce_and": jnp.bitwise_and.reduce,
-    "reduce_or": jnp.bitwise_or.reduce,
-}
+_COLLECTIVES = "pvary", "psum", "psum_invariant", "pmax", "pmin"
+_REDUCTIONS = [f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")]
+_CUMULATIVE = "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"
+_OF_INDEXING = "dimension_numbers indices_are_sorted unique_indices mode out_sharding"
+_OF_SCAN = "jaxpr length reverse unroll num_consts num_carry ft_in ft_out"
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), Rule(_elementwise)),
-    **dict.fromkeys([*_FINISH, "reduce", "argmax", "argmin"], Rule(_reduction)),
-    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], _along("axis")),
-    **dict.fromkeys(["split", "top_k"], _along("axis")),
-    **dict.fromkeys(["concatenate", "sort"], _along("dimension")),
-    "rev": Rule(_across(lambda node: node.params["dimensions"])),
-    "stack": Rule(_stack),
-    "unstack": Rule(_unstack),
-    "pad": Rule(_across(_padded_axes)),
-    "broadcast_in_dim": Rule(_broadcast, _with_shape("shape")),
-    "reshape": Rule(_reshape, _with_shape("new_sizes")),
-    "squeeze": Rule(_reshape),
-    "transpose": Rule(_transpose),
-    "slice": Rule(_slice, _run_slice),
-    "dynamic_slice": Rule(_dynamic_slice, _with_shape("slice_sizes")),
-    "gather": Rule(lookups.cuts, lookups.run),
-    "dot_general": Rule(_matmul),
-    "iota": Rule(lambda node, cut: [], _run_iota),
-    "random_bits": Rule(random_bits.cuts, random_bits.run),
-    "scan": Rule(_map, _run_map),
+    **dict.fromkeys(ELEMENTWISE, Rule(_elementwise, _OF_ELEMENTWISE)),
+    **dict.fromkeys(_COLLECTIVES, Rule(_collective, "axes axis_index_groups")),
+    **dict.fromkeys(_REDUCTIONS, Rule(_reduction, "axes out_sharding")),
+    **dict.fromkeys(["argmax", "argmin"], Rule(_reduction, "axes index_dtype")),
+    "reduce": Rule(_reduction, "computation jaxpr dimensions"),
+    **dict.fromkeys(_CUMULATIVE, _along("axis", "reverse")),
+    "split": _along("axis", "sizes"),
+    "top_k": _along("axis", "k is_stable"),
+    "sort": _along("dimension", "is_stable num_keys"),
+    "concatenate": Rule(_concatenate, "dimension", _run_concatenate),
+    "rev": Rule(_across(lambda node: node.params["dimensions"]), "dimensions"),
+    "tile": Rule(_across(_tiled_axes), "reps"),
+    "stack": Rule(_stack, "axis"),
+    "unstack": Rule(_unstack, "axis"),
+    "pad": Rule(_across(_padded_axes), "padding_config"),
+    "broadcast_in_dim": Rule(
+        _broadcast, "shape broadcast_dimensions sharding", _with_shape("shape")
+    ),
+    "reshape": Rule(_reshape, "new_sizes dimensions sharding", _with_shape("new_sizes")),
+    "squeeze": Rule(_reshape, "dimensions"),
+    "transpose": Rule(_transpose, "permutation"),
+    "slice": Rule(_slice, "start_indices limit_indices strides", _run_slice),
+    "dynamic_slice": Rule(_dynamic_slice, "slice_sizes", _with_shape("slice_sizes")),
+    "dynamic_update_slice": Rule(_update_slice),
+    "gather": Rule(lookups.cuts, f"{_OF_INDEXING} slice_sizes fill_value", lookups.run),
+    **dict.fromkeys(
+        ["scatter", "scatter-add"], Rule(_scatter, f"{_OF_INDEXING} update_jaxpr update_consts")
+    ),
+    "dot_general": Rule(_matmul, "dimension_numbers precision preferred_element_type out_sharding"),
+    "iota": Rule(lambda node, cut: [], "dtype shape dimension sharding", _run_iota),
+    "random_bits": Rule(
+        random_bits.cuts, "bit_width shape num_streams out_sharding", random_bits.run
+    ),
+    "scan": Rule(_map, _OF_SCAN, _run_map),
 }
+
+
+@functools.cache
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def is_understood(node: Node) -> bool:
+    rule = RULES.get(node.name)
+    if rule is None or node.has_effects or not all(x.size for x in node.results):
+        return False
+    return node.params.keys() <= _names(rule.understands)
 
 
 def operand_cuts(node: Node, cut: Cut) -> Cuts | None:
-    rule = RULES.get(node.name)
-    return None if rule is None or node.has_effects else rule.cuts(node, cut)
-
-
-def run(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
-    with node.in_its_place():
-        return RULES[node.name].run(node, cut, operands, rows)
-
-
-def partial_cuts(node: Node, cut: Cut) -> Cuts | None:
-    """If `node` reduces over its operand's `cut`, each block gives a partial result."""
-    if node.name not in (*_FINISH, "reduce") or cut.axis not in reduced_axes(node):
-        return None
-    return [cut if x.shape else None for x in node.operands]
-
-
-def finish(node: Node, partials: list[jax.Array], starts: list[Any]) -> list[jax.Array]:
-    """The results, from each block's along a first axis. `starts` are the scalar operands."""
-    with node.in_its_place():
-        if node.name == "reduce":
-            return jaxprs.bind(node.equation, [*partials, *starts], dimensions=(0,))
-        return [_FINISH[node.name](partials[0], axis=0).astype(partials[0].dtype)]
+    return RULES[node.name].cuts(node, cut) if is_understood(node) else None

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast.graph import Matmul, Names
-from optax_mp._core import jaxprs
+from optax_mp._autocast.survey import Matmul, Names
+from optax_mp._programs import jaxprs
 
 _NUMBER = re.compile(r"(\d+)")
 

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_mp._autocast import graph, plan, rules
-from optax_mp._autocast.graph import Call
+from optax_mp._autocast import plan, rules, survey
 from optax_mp._autocast.interpreter import Interpreter, rounds_nothing
 from optax_mp._autocast.rules import Policy
-from optax_mp._core import jaxprs
+from optax_mp._autocast.survey import Survey
 from optax_mp._core.dtypes import is_inexact, is_traced
+from optax_mp._programs import jaxprs
+from optax_mp._programs.tracing import Traced, tracing
+from optax_mp._programs.wrappers import wrapper_of
 from optax_mp._reports.rounding.groups import Catalogue
 from optax_mp._reports.rounding.progress import Progress
 from optax_mp._reports.rounding.result import RoundingReport
 from optax_mp._reports.rounding.rows import Ranges, Row
 from optax_mp._reports.rounding.runs import Runs
 from optax_mp._reports.rounding.search import names_to_keep, usual_trials
-from optax_mp._tracing.arguments import Traced, tracing
-from optax_mp._tracing.wrappers import wrapper_of
 
 _HEADROOM = 4  # a layer whose values are this close to overflow stays with its kept group
 # The search aims at these shares of the tolerance: at the second, if the real run misses.
@@ -56,7 +56,7 @@ def _check_callbacks() -> None:
         ) from None
 
 
-def _catalogue(call: Call, policy: Policy) -> Catalogue:
+def _catalogue(call: Survey, policy: Policy) -> Catalogue:
     decided = plan.rules_of(call, policy)
     lowered = [matmul for matmul, rule in decided.items() if rule in rules.LOWERED]
     return Catalogue(lowered, sum(x.operations for x in call.matmuls))
@@ -192,7 +192,7 @@ def rounding_report(
     with tracing(wrapper.fn, args, kwargs, upcast=True) as traced:
         _check_call(traced, gradients)
     _check_callbacks()
-    call, reference = graph.of_function(traced), traced
+    call, reference = survey.of_function(traced), traced
     if any(matmul.marks for matmul in call.matmuls):
         with rounds_nothing(True), tracing(wrapper.fn, args, kwargs, upcast=True) as inner_off:
             reference = inner_off

@@ -14,17 +14,17 @@ import optax
 from jax import lax
 
 from optax_mp._autocast import matmuls
-from optax_mp._autocast.graph import Names
 from optax_mp._autocast.interpreter import Interpreter, keeping_all
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Policy
+from optax_mp._autocast.survey import Names
 from optax_mp._core.dtypes import is_inexact, upcast
-from optax_mp._core.jaxprs import Equation
 from optax_mp._core.platforms import KEEP_ROUNDINGS
+from optax_mp._programs.jaxprs import Equation
+from optax_mp._programs.tracing import Traced
 from optax_mp._reports.rounding.errors import GRADIENT, Judge, Outcome
 from optax_mp._reports.rounding.rows import Magnitudes, Ranges
-from optax_mp._tracing.arguments import Traced
 
 _jit = functools.partial(jax.jit, compiler_options=KEEP_ROUNDINGS)
 

@@ -1,11 +1,14 @@
 """All that the package knows of JAX's internals, which may change between its versions."""
 
 import contextlib
+import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 from jax.interpreters import ad
 
@@ -21,6 +24,15 @@ MATMULS = {
     "conv_general_dilated": "convolution",
 }
 CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
+# These move elements, each to one place, and compute nothing. A lookup, a broadcast and, under
+# `vmap`, a dynamic slice read an element many times, so their derivatives must sum in float32.
+MOVES = {
+    *("reshape", "transpose", "squeeze", "rev", "slice", "split", "unstack"),
+    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
+}
+# The result has the first operand's elements, perhaps repeated or in another dtype.
+VIEWS = MOVES | {"dynamic_slice", "broadcast_in_dim", "convert_element_type", "pvary"}
+VIEWS |= {"optimization_barrier"}
 
 
 def name(equation: Equation) -> str:
@@ -62,9 +74,20 @@ def variable_of(constant: Any) -> Atom | None:
     return variable if isinstance(variable, core.Var) else None
 
 
-def zeros_like(symbolic_zero: Any) -> Any:
-    """With its sharding, and the mesh axes along which it varies."""
-    return ad.zeros_like_aval(symbolic_zero.aval)
+def zeros_like(typed: Any) -> Any:
+    """With the sharding of its `aval`, and the mesh axes along which that varies."""
+    return ad.zeros_like_aval(typed.aval)
+
+
+def linear_program(pull_back: Any) -> Program:
+    """What the function that `jax.vjp` returns will run backwards."""
+    return pull_back.jaxpr
+
+
+def draws_by_index(random_bits: Equation) -> bool:
+    """Whether each of its elements is a hash of its index, which each equation says for itself."""
+    with random_bits.ctx.manager:
+        return jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
 
 
 def bind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -79,11 +102,11 @@ def evaluate(program: Program, inputs: Sequence[Any]) -> list[Any]:
     return list(core.jaxpr_as_fun(closed)(*inputs))
 
 
-def traced_like(program: Program, fn: Callable, dtypes: Sequence[Any]) -> Program:
+def traced_like(program: Program, fn: Callable, dtypes: Sequence[Any] = ()) -> Program:
     """`fn`, traced to stand for `program`. Each input has its new dtype, or None."""
     types = [
         var.aval if dtype is None else var.aval.update(dtype=dtype, weak_type=False)
-        for var, dtype in zip(bare(program).invars, dtypes)
+        for var, dtype in itertools.zip_longest(bare(program).invars, dtypes)
     ]
     with source_info_util.reset_name_stack():
         traced = jax.make_jaxpr(fn)(*types)
@@ -114,6 +137,11 @@ def hide_from_source_lines(folder: str) -> None:
 def source_line(equation: Equation) -> str:
     """Such as "/home/me/model.py:12:8 (attention)"."""
     return source_info_util.summarize(equation.source_info)
+
+
+def on_its_mesh(equation: Equation) -> contextlib.AbstractContextManager:
+    """For tracing a part of a program apart from the rest: under `shard_map`, with its axes."""
+    return equation.ctx.manager
 
 
 @contextlib.contextmanager
@@ -192,7 +220,7 @@ def input_channels(convolution: Equation) -> int:
 
 # Equations that run programs.
 
-# For each that the autocast enters: its kind, and the arguments that hold the programs.
+# For each that can be entered: its kind, and the arguments that hold the programs.
 _CALLS = {
     "jit": ("call", "jaxpr"),
     "remat2": ("checkpoint", "jaxpr"),
@@ -236,7 +264,7 @@ def inner_programs(equation: Equation) -> Sequence[Program]:
 
 
 def call_kind(equation: Equation) -> str | None:
-    """None unless the equation runs programs that the autocast can enter."""
+    """None unless the equation runs programs that can be entered."""
     if not is_upgraded(equation):
         return _CALLS.get(equation.primitive.name, [None])[0]
     kind = _UPGRADED.get(type(equation.params["_prim"]).__name__)
@@ -252,18 +280,41 @@ def has_matmuls(program: Program) -> bool:
     )
 
 
-def is_plain_call(equation: Equation) -> bool:
-    """Whether it only runs its program, and says nothing of shardings."""
+def plain_program(equation: Equation) -> Program | None:
+    """Its program, if it only runs that, and says nothing of shardings."""
+    if call_kind(equation) != "call":
+        return None
     shardings = (
         *equation.params.get("in_shardings", ()),
         *equation.params.get("out_shardings", ()),
     )
     is_sharded = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
-    return call_kind(equation) == "call" and not is_sharded
+    return None if is_sharded else inner_programs(equation)[0]
 
 
-def closes_over_arrays(custom_jvp: Equation) -> bool:
-    return custom_jvp.params.get("num_consts", 0) > 0
+def program_outside_kernels(equation: Equation) -> Program | None:
+    """`plain_program`, or the branch that runs where the other is for Pallas, as in `jnp.diag`."""
+    if equation.params.get("branches_platforms") == (("mosaic",), None):
+        return equation.params["branches"][1]
+    return plain_program(equation)
+
+
+def is_jax_softmax(equation: Equation) -> bool:
+    """Whether it is `jax.nn.softmax`, with the custom derivative that JAX gives it."""
+    if name(equation) != "custom_jvp_call":
+        return False
+    source = bare(equation.params["call_jaxpr"]).debug_info.func_src_info
+    return source.startswith("_softmax at") and os.path.dirname(jax.__file__) in source
+
+
+def checkpoint_options(equation: Equation) -> dict[str, Any]:
+    given = equation.params["_prim"].params if is_upgraded(equation) else equation.params
+    return dict(policy=given["policy"], prevent_cse=bool(np.any(given.get("prevent_cse", True))))
+
+
+def closed_over(custom_derivative: Equation) -> int:
+    """How many of its first operands are arrays that its function closes over."""
+    return custom_derivative.params.get("num_consts", 0)
 
 
 def trips(equation: Equation) -> int:
@@ -287,25 +338,11 @@ def while_parts(loop: Equation) -> tuple[int, int]:
     return loop.params["cond_nconsts"], loop.params["body_nconsts"]
 
 
-def with_programs(equation: Equation, operands: list[Any], programs: list[Program]) -> list[Any]:
+def with_programs(equation: Equation, operands: Sequence, programs: list[Program]) -> list[Any]:
     """The results of a call, a checkpoint, a loop or a `cond` that runs other programs."""
     if is_upgraded(equation):
-        options = dict(equation.params["_prim"].params)
-        del options["jaxpr"]
+        options = checkpoint_options(equation)
         return jax.checkpoint(core.jaxpr_as_fun(programs[0]), **options)(*operands)
     keys = _CALLS[equation.primitive.name][1:]
     changes = {"branches": tuple(programs)} if keys == ("branches",) else dict(zip(keys, programs))
     return bind(equation, operands, **changes)
-
-
-def shard_mapped(equation: Equation, fn: Callable) -> Callable:
-    """`fn`, mapped as the `shard_map` of this equation maps its own program."""
-    given = equation.params
-    return jax.shard_map(
-        lambda *operands: tuple(fn(*operands)),
-        mesh=given["mesh"],
-        in_specs=tuple(given["in_specs"]),
-        out_specs=tuple(given["out_specs"]),
-        axis_names=given["newly_manual_axes"],
-        check_vma=given["check_vma"],
-    )

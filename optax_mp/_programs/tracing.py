@@ -11,9 +11,9 @@ import numpy as np
 
 from optax_mp._core import nnx
 from optax_mp._core.dtypes import SIXTEEN_BITS
-from optax_mp._core.jaxprs import Program
 from optax_mp._core.trees import PyTree, by_path
-from optax_mp._tracing import modules, wrappers
+from optax_mp._programs import modules, wrappers
+from optax_mp._programs.jaxprs import Program
 
 _CLOSED_OVER_MODULE = (
     "optax_mp traces the function, as jit does, so it can't change an NNX object that it only "

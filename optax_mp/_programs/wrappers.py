@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_mp._core import jaxprs, nnx
+from optax_mp._core import nnx
 from optax_mp._core.trees import PyTree
+from optax_mp._programs import jaxprs
 
 # So that a source line is the user's, and not a wrapper's.
 jaxprs.hide_from_source_lines(os.path.dirname(__file__))

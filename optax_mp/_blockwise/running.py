@@ -1,0 +1,87 @@
+"""Running a program as its plan says."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_mp._blockwise.blocks import Blocks
+from optax_mp._blockwise.choosing import Loop
+from optax_mp._blockwise.planning import Plan
+from optax_mp._programs import calls, jaxprs
+from optax_mp._programs.graph import Node, Value
+from optax_mp._programs.running import Schedule, Task
+from optax_mp._slicing.piece import Step
+
+
+def _run_loop(loop: Loop, operands: list[Any]) -> list[Any]:
+    """For each exit its results or, if it is partial, the list of its stacked parts."""
+    blocks, given = (
+        Blocks(loop.exits[0].cut.size, loop.count),
+        dict(zip(loop.piece.reads, operands)),
+    )
+    by_block, whole = [x for x in given if x.cut], [x for x in given if not x.cut]
+
+    def block(rows: jax.Array, slices: list[Any], shared: list[Any]) -> list[list[Any]]:
+        results = loop.piece.run(dict(zip([*by_block, *whole], [*slices, *shared])), rows)
+        return [results[step] for step in loop.exits]
+
+    arrays = [(given[x], x.cut) for x in by_block if x.cut]
+    stacks, lasts = blocks.map(block, arrays, [given[x] for x in whole])
+    results: list[Any] = []
+    for index, step in enumerate(loop.exits):
+        pairs = zip(stacks[index], lasts[index] if lasts else [None] * len(stacks[index]))
+        if step.partial:
+            results.append([x if y is None else jnp.concatenate([x, y[None]]) for x, y in pairs])
+        else:
+            results += [blocks.joined(x, y, step.cut) for x, y in pairs]
+    return results
+
+
+def _finish(step: Step, operands: list[Any]) -> list[Any]:
+    assert step.partial is not None
+    with step.node.in_its_place():
+        return step.partial.finish(step.node, operands[0], operands[1:])
+
+
+def _tasks_of(loop: Loop) -> Iterator[Task]:
+    """Parts are put together in a task of their own, which may wait for another of the exits."""
+    results: list[Value] = []
+    for step in loop.exits:
+        if step.partial is None:
+            results += step.node.results
+            continue
+        results.append(parts := Value(aval=None))
+        needs = [parts, *step.partial.needs(step.node)]
+        yield Task(needs, step.node.results, functools.partial(_finish, step))
+    yield Task([x.value for x in loop.piece.reads], results, functools.partial(_run_loop, loop))
+
+
+def _task_of_call(node: Node, plans: list[Plan]) -> Task:
+    """A body reads by closure what it needs from outside: a mask's sources, and not the mask."""
+    bodies = list(map(schedule, plans))
+    shared = [x in node.operands and node.kind in calls.CLOSURES for x in plans[0].call.inputs]
+    passed = {x for x, is_shared in zip(plans[0].call.inputs, shared) if not is_shared}
+    free = [x for x in bodies[0].free_values() if x not in passed] if any(shared) else []
+    count = sum(shared)
+
+    def run(operands: list[Any]) -> list[Any]:
+        outer = dict(zip(free, operands))
+        functions = [functools.partial(body, outer=outer) for body in bodies]
+        with node.in_its_place():
+            return calls.rebuilt(node.equation, [None] * count + operands[len(free) :], functions)
+
+    return Task([*free, *node.operands[count:]], node.results, run, node.after)
+
+
+def schedule(plan: Plan) -> Schedule:
+    tasks = [task for loop in plan.loops for task in _tasks_of(loop)]
+    return Schedule(plan.call, tasks + [_task_of_call(*x) for x in plan.inner.items()])
+
+
+def run(plan: Plan, inputs: list[Any]) -> list[Any]:
+    if plan.changes_nothing:
+        return jaxprs.evaluate(plan.call.program, inputs)
+    return schedule(plan)(*inputs)

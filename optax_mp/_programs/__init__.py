@@ -1,0 +1,1 @@
+"""JAX programs: tracing them, one graph of them, their costs, and rebuilding their calls."""

@@ -1,0 +1,64 @@
+"""Running a call of the graph again, with tasks that have taken over some of its results."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Call, Node, Value, in_order
+
+
+class Task(NamedTuple):
+    """It runs in place of the nodes whose results it gives."""
+
+    operands: Sequence[Value]
+    results: Sequence[Value]
+    run: Callable[[list[Any]], list[Any]]
+    after: Node | None = None
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+class Schedule:
+    """The nodes and the tasks that some values need, in any order that their operands allow."""
+
+    def __init__(self, call: Call, tasks: Iterable[Task] = ()) -> None:
+        self.call = call
+        self._makers: dict[Value, Any] = {
+            x: task for task in (*call.nodes, *tasks) for x in task.results
+        }
+
+    def _task_of(self, node: Node) -> Any:
+        return self._makers[node.results[0]] if node.results else node
+
+    def _makers_of(self, values: Iterable[Value]) -> list[Any]:
+        """An empty array needs none, so to take it from a large one doesn't keep that alive."""
+        return [self._makers[x] for x in values if x in self._makers and 0 not in x.shape]
+
+    def _tasks(self, wanted: Sequence[Value]) -> Iterator[Any]:
+        def needs(task: Any) -> list[Any]:
+            earlier = [self._task_of(task.after)] if task.after else []
+            return earlier + self._makers_of(task.operands)
+
+        return in_order([*map(self._task_of, self.call.effects), *self._makers_of(wanted)], needs)
+
+    def free_values(self) -> list[Value]:
+        """What its results need from outside: inputs, and values of the calls around it."""
+        read = [x for task in self._tasks(self.call.outputs) for x in task.operands]
+        outside = (x for x in (*read, *self.call.outputs) if x not in self._makers)
+        return list(dict.fromkeys(x for x in outside if x.constant is None))
+
+    def values_of(self, wanted: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
+        known = dict(given)
+
+        def read(x: Value) -> Any:
+            if known.get(x) is not None:
+                return known[x]
+            return jaxprs.zeros_like(x) if 0 in x.shape else x.constant
+
+        for task in self._tasks(wanted):
+            known.update(zip(task.results, task.run(list(map(read, task.operands)))))
+        return list(map(read, wanted))
+
+    def __call__(self, *inputs: Any, outer: Mapping[Value, Any] | None = None) -> list[Any]:
+        given = dict(zip(self.call.inputs, inputs)) | dict(outer or {})
+        return self.values_of(self.call.outputs, given)

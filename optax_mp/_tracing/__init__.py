@@ -1,1 +1,0 @@
-"""Tracing a function on what users pass, NNX objects too."""
