@@ -64,7 +64,7 @@ VALUE_ERRORS = {
     "kernel_order": lambda: omp.muon(kernel_order="torch"),
     r"stacked\['w'\] must be": lambda: omp.muon(stacked={"w": -1}),
     r"split\['w'\] must be": lambda: omp.muon(split={"w": (2, 0)}),
-    "stacked gives 'w' 2": lambda: omp.muon_routes(W, stacked={"w": 2}),
+    "stacked gives 'w' the axes": lambda: omp.muon_routes(W, stacked={"w": 2}),
     "split can't cut": lambda: omp.muon_routes({"w": jnp.ones((4, 8))}, split={"w": 3}),
     "threshold": lambda: omp.clip_spikes(0),
     "master must be": lambda: omp.mixed_precision(SGD, master="none"),

@@ -9,6 +9,7 @@ import optax_mp as omp
 from tests.released_interface import describe
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+CHANGED = {"kernel_order"}  # each has its step in docs/upgrading.md
 
 
 def by_position(arguments):
@@ -26,5 +27,5 @@ def test_released_calls_still_bind(name):
         assert by_position(new)[: len(by_position(old))] == by_position(old)
         defaults = {argument: default for argument, _, default in new}
         for argument, _, default in old:
-            assert defaults.pop(argument) == default or default is None
+            assert defaults.pop(argument) == default or default is None or argument in CHANGED
         assert None not in defaults.values()  # no new argument is required

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from optax_mp._autocast import plan
 from optax_mp._autocast.origins import Origin
-from optax_mp._autocast.plan import Inner, Plan, Surroundings
+from optax_mp._autocast.plan import Inner, Plan
 from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.calls import Moving
 from optax_mp._programs.jaxprs import Equation, Program
@@ -25,7 +25,8 @@ class Autocast(NamedTuple):
     def _run_rule(self, rule: Callable, *args: Any, **changes: Any) -> tuple[Any, Origins]:
         """The rule's result, and the origins of its arrays."""
         traced = trace_pure(rule, args)
-        assert isinstance(surroundings := self.planned.surroundings, Surroundings)
+        surroundings = self.planned.surroundings
+        assert surroundings is not None
         planned, origins = plan.for_rule(traced.program, surroundings._replace(**changes))
         return traced.finish(self.run(traced.program, planned, traced.inputs)), origins
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from optax_mp._chains import probe
 from optax_mp._core import channel, checks, enclosing
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, upcast
@@ -43,6 +44,8 @@ def record_clip(state: ClipState, norm: Norm, changed: jax.Array) -> ClipState:
 
 def unless_overflowed(new_state: Any, state: Any) -> Any:
     """Behind a dynamic scaler in a plain chain, a clipper skips as it would inside the wrapper."""
+    if probe.is_probing.value:
+        return new_state
     overflowed = enclosing.scaler_overflowed(state, required=False)
     return new_state if overflowed is None else select(~overflowed, new_state, state)
 

@@ -201,3 +201,18 @@ def kept_paths(keep: Keep, paths: Collection[str]) -> set[str]:
         return set(filter(keep, paths))
     patterns = [keep] if isinstance(keep, (str, re.Pattern)) else keep or []
     return {path for pattern in patterns for path in matches("keep", pattern, paths)}
+
+
+def patterns(name: str, given: Any, accept: Callable[[Any], bool], wanted: str) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a mapping from a pattern to {wanted}, but got {given!r}.")
+    for pattern, value in (given or {}).items():
+        matches(name, pattern, ())
+        if not accept(value):
+            raise ValueError(f"{name}[{pattern!r}] must be {wanted}, but got {value!r}.")
+    return dict(given or {})
+
+
+def first_matches(name: str, spec: Mapping[str, Any], paths: Collection[str]) -> dict[str, str]:
+    """For each path that has one, the first pattern that matches it."""
+    return {path: pattern for pattern in [*spec][::-1] for path in matches(name, pattern, paths)}

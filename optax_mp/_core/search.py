@@ -40,11 +40,6 @@ def map_records(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
     return jax.tree.map(visit, tree, is_leaf=is_record)
 
 
-def is_frozen(group: optax.MaskedState) -> bool:
-    """Whether this is the state of `optax.set_to_zero` under a mask, as far as a state can tell."""
-    return type(group.inner_state) is optax.EmptyState
-
-
 def optimizer_state(state: Any) -> PyTree:
     """The optimizer state in `state`, which may be a Flax `TrainState` or `nnx.Optimizer`.
 

@@ -29,6 +29,7 @@ class Kind(enum.Enum):
     CLIPPER = enum.auto()
     MASTERS = enum.auto()  # `fp32_master`, or that part of `mixed_precision`
     WRAPPER = enum.auto()  # `mixed_precision`
+    DIRECTION = enum.auto()  # the first link of our optimizers
     AVERAGE = enum.auto()
     COMPRESSION = enum.auto()
 

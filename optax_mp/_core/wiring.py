@@ -1,4 +1,4 @@
-"""Mistakes in the order of a chain, as its state shows them. Each is an error."""
+"""Mistakes in the order of a chain, as its state shows them. `_chains.probe` finds the others."""
 
 import collections
 from collections.abc import Iterator
@@ -7,69 +7,34 @@ from typing import Any
 import jax
 import optax
 
-from optax_mp._core import enclosing, search
+from optax_mp._core import enclosing, links, search
 from optax_mp._core.dtypes import is_inexact, is_low_precision
+from optax_mp._core.links import INJECTED, is_stateless_group, without_injection
 from optax_mp._core.state_arrays import MASTERS, SCALERS, Kind, Role, in_role, kind_of, of_kind
 from optax_mp._core.trees import PyTree
 
-_INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
-# These change the updates of the optimizer inside them.
-_REWRITING = optax.contrib.ScheduleFreeState, optax.contrib.MechanicState, optax.contrib.SAMState
+SCALER_FIRST = "Move that transformation after the scaler, or inside mixed_precision."
+MASTERS_LAST = "Move that transformation inside the wrapper."
 
-
-def without_injection(state: Any) -> Any:
-    """The state inside that of `optax.inject_hyperparams`."""
-    return without_injection(state.inner_state) if isinstance(state, _INJECTED) else state
-
-
-def _substates(node: Any) -> list[Any] | None:
-    """The parts of the state of `optax.chain`, a plain tuple, or of `named_chain`, a dictionary."""
-    if type(node) is tuple:
-        return list(node)
-    return list(node.values()) if isinstance(node, collections.OrderedDict) else None
-
-
-def _links(node: Any) -> list[Any]:
-    """The transformations of a chain in their order, with the chains inside it spelled out."""
-    substates = _substates(node)
-    if substates is None:
-        inside = without_injection(node)
-        is_scheduled = getattr(node, "hyperparams_states", None)
-        return [node] if inside is node or is_scheduled else _links(inside)
-    return [link for substate in substates for link in _links(substate)]
-
-
-def _chains(state: PyTree) -> Iterator[list[Any]]:
-    yield _links(state)
-    for _, record in search.walk(state):
-        if isinstance(record, optax.PartitionState) or kind_of(record) is Kind.WRAPPER:
-            continue  # their parts are records of their own
-        inner_states = (x for name, x in record._asdict().items() if name.endswith("state"))
-        yield from map(_links, inner_states)
+# Of optax's combinators, only these may lie around a master wrapper or a scaler: by the class of
+# their state, and by their own name, as some have no state.
+_HARMLESS_STATES = (
+    *(optax.MaskedState, optax.PartitionState, *INJECTED, optax.ConditionallyMaskState),
+    *(optax.ApplyIfFiniteState, optax.LookaheadState),
+)
+_HARMLESS = {
+    *("chain", "named_chain", "masked", "partition", "inject_hyperparams", "conditionally_mask"),
+    *("apply_if_finite", "lookahead", "with_extra_args_support"),
+}
 
 
 def _is_masked(link: Any) -> bool:
     return isinstance(link, (optax.MaskedState, optax.PartitionState))
 
 
-def _looks_frozen(link: Any) -> bool:
-    return isinstance(link, optax.MaskedState) and search.is_frozen(link)
-
-
-def _remembers(link: Any) -> bool:
-    """Whether an overflow would leave a trace in its state. Our clippers skip it themselves."""
-    if kind_of(link) is Kind.CLIPPER or isinstance(link, optax.ZeroNansState):
-        return False
-    if isinstance(link, optax.MaskedState):
-        return any(map(_remembers, _links(link.inner_state)))
-    if isinstance(link, optax.PartitionState):
-        return any(map(_remembers, link.inner_states.values()))
-    return bool(jax.tree.leaves(link))
-
-
-def _faults_of_order(links: list[Any]) -> Iterator[str]:
-    for index, link in enumerate(links):
-        earlier, later = links[:index], links[index + 1 :]
+def _faults_of_order(chain: list[Any]) -> Iterator[str]:
+    for index, link in enumerate(chain):
+        earlier, later = chain[:index], chain[index + 1 :]
         # Beside a masked one, another masked one may be for other leaves; a plain one can't.
         before, after = (
             [x for x in side if not (_is_masked(link) and _is_masked(x))]
@@ -78,7 +43,7 @@ def _faults_of_order(links: list[Any]) -> Iterator[str]:
         if after and of_kind(link, *MASTERS):
             yield (
                 "A transformation follows mixed_precision or fp32_master in the chain, and changes "
-                "updates that the masters have already taken. Move it inside the wrapper."
+                f"updates that the masters have already taken. {MASTERS_LAST}"
             )
         if kind_of(without_injection(link)) is Kind.AVERAGE and not all(
             kind_of(without_injection(x)) is Kind.AVERAGE for x in later
@@ -88,30 +53,26 @@ def _faults_of_order(links: list[Any]) -> Iterator[str]:
                 "weights that the step leads to. Put track_ema last inside the wrapper."
             )
         clips_first = of_kind(earlier, Kind.CLIPPER)
-        if of_kind(link, *SCALERS) and (clips_first or not all(map(_looks_frozen, before))):
+        if of_kind(link, *SCALERS) and (clips_first or not all(map(is_stateless_group, before))):
             yield (
                 "A clipper or another transformation comes before the loss scaler, so it gets "
-                "gradients that are still scaled. Move it after the scaler, or inside "
-                "mixed_precision."
+                f"gradients that are still scaled. {SCALER_FIRST}"
             )
-        if enclosing.bare_scalers(link):
-            yield from _faults_of_skip(later)
 
 
-def _faults_of_skip(after_scaler: list[Any]) -> Iterator[str]:
-    wrappers = [index for index, x in enumerate(after_scaler) if of_kind(x, *MASTERS)]
-    for link in filter(_remembers, after_scaler[: wrappers[0]] if wrappers else ()):
+def _faults_of_skip(state: PyTree) -> Iterator[str]:
+    for link in links.moving_on(links.after_the_scaler(links.of_chain(state)) or []):
         yield (
-            f"The {type(link).__name__} between dynamic_loss_scale and the master wrapper would "
-            "move on in a step that overflows. Move that transformation inside the wrapper, which "
-            "leaves its state as it was."
+            f"The {type(link).__name__} between dynamic_loss_scale and the optimizer that skips "
+            "would move on in a step that overflows. Move that transformation inside the wrapper, "
+            "mixed_precision or fp32_master, which leaves its state as it was."
         )
 
 
 def _left_scaled(groups: dict[Any, optax.MaskedState]) -> Iterator[str]:
     unscaled = [name for name, group in groups.items() if of_kind(group, *SCALERS)]
     for name, group in groups.items():
-        if unscaled and name not in unscaled and not search.is_frozen(group):
+        if unscaled and name not in unscaled and not is_stateless_group(group):
             yield (
                 f"The loss scaler is for the group {unscaled[0]!r} alone, so the group {name!r} "
                 "gets gradients that are still scaled. Put all trained groups inside the one "
@@ -121,8 +82,8 @@ def _left_scaled(groups: dict[Any, optax.MaskedState]) -> Iterator[str]:
 
 def _faults_of_groups(state: PyTree, chains: list[list[Any]]) -> Iterator[str]:
     groupings = [partition.inner_states for partition in search.find(state, optax.PartitionState)]
-    for links in chains:
-        masked = [(i, x) for i, x in enumerate(links) if isinstance(x, optax.MaskedState)]
+    for chain in chains:
+        masked = [(i, x) for i, x in enumerate(chain) if isinstance(x, optax.MaskedState)]
         if len(masked) > 1:
             groupings.append({f"optax.masked number {i}": x for i, x in masked})
     for groups in groupings:
@@ -136,21 +97,33 @@ def _faults_of_groups(state: PyTree, chains: list[list[Any]]) -> Iterator[str]:
             )
 
 
+def _unknown_around(name: str) -> str:
+    return (
+        f"optax's {name} lies around the master wrapper or the loss scaler, where it could change "
+        "scaled gradients, or updates that the masters have already taken. Move it inside "
+        "mixed_precision."
+    )
+
+
 def _faults_of_nesting(state: PyTree) -> Iterator[str]:
-    for record in search.find(state, optax.MultiStepsState):
-        if of_kind(record, *MASTERS, *SCALERS):
+    for _, record in search.walk(state):
+        is_of_optax = type(record).__module__.startswith("optax.")
+        if not is_of_optax or not of_kind(record, *MASTERS, *SCALERS):
+            continue
+        if isinstance(record, optax.MultiStepsState):
             yield (
                 "optax.MultiSteps lies around the master wrapper or the loss scaler. It would keep "
                 "one inf for ever, and every later step would be skipped. Remove it, or the "
                 "trainer's option that adds it, and pass accumulate= to mixed_precision."
             )
-    for record in search.find(state, _REWRITING):
-        if of_kind(record, *MASTERS):
+        elif not isinstance(record, _HARMLESS_STATES):
+            yield _unknown_around(f"transformation with the {type(record).__name__}")
+        elif isinstance(record, optax.ApplyIfFiniteState) and of_kind(record, Kind.DYNAMIC_SCALER):
             yield (
-                f"The optimizer with the {type(record).__name__} lies around the master wrapper, "
-                "and changes updates that the masters have already taken. Move it inside."
+                "optax.apply_if_finite lies around dynamic_loss_scale, which then sees no overflow "
+                "and never backs off. Remove it: mixed_precision skips such a step itself."
             )
-    for record in search.find(state, _INJECTED):
+    for record in search.find(state, INJECTED):
         rounded = [x for x in jax.tree.leaves(record.hyperparams) if is_inexact(x)]
         if any(map(is_low_precision, rounded)) and of_kind(record, *MASTERS, *SCALERS):
             yield (
@@ -181,9 +154,10 @@ def _faults_of_number(state: PyTree) -> Iterator[str]:
 def _faults(state: PyTree) -> Iterator[str]:
     yield from _faults_of_number(state)
     yield from _faults_of_nesting(state)
-    chains = list(_chains(state))
-    for links in chains:
-        yield from _faults_of_order(links)
+    chains = list(links.all_chains(state))
+    for chain in chains:
+        yield from _faults_of_order(chain)
+    yield from _faults_of_skip(state)
     yield from _faults_of_groups(state, chains)
 
 
@@ -193,6 +167,10 @@ def check(state: PyTree) -> None:
         raise ValueError(fault)
 
 
-def check_around(own: PyTree) -> None:
-    """`check`, from inside the `update` of the transformation whose state is `own`."""
-    check(enclosing.whole_state(own))
+def check_running(updates: list[enclosing.Update]) -> None:
+    """`check`, from inside the first of `updates`. The others lie around that one."""
+    check(updates[-1].state if updates else None)
+    for update in updates:
+        is_unknown = update.is_of_optax and update.factory not in _HARMLESS
+        if is_unknown and of_kind(update.state, *MASTERS, *SCALERS):
+            raise ValueError(_unknown_around(update.factory))

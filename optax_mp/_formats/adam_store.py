@@ -12,7 +12,7 @@ from optax_mp._core import channel, checks
 from optax_mp._core.fields import as_field, as_tree_field, field_entries, unboxed
 from optax_mp._core.platforms import fence
 from optax_mp._core.sharding import copied_to, varying_like
-from optax_mp._core.state_arrays import Plain, Role, StateArray
+from optax_mp._core.state_arrays import Kind, Plain, Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, path_id, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.layout import PACKED, Layout
@@ -50,6 +50,9 @@ class AdamState(NamedTuple):
     first_moments: PyTree
     second_moments: PyTree
     by_layout: dict[str, LayoutArrays]
+
+    def kind(self) -> Kind:
+        return Kind.DIRECTION
 
     def family(self) -> str:
         return "adam"
@@ -188,7 +191,7 @@ def _read(state: AdamState, places: Layout) -> _Contents:
     formats = {}
     for path, moments in stored.items():
         # By what is stored, and not by the leaf's shape, which `shard_map` may have cut since init.
-        storage = places.format if path == PACKED else places.format.for_dtype(places[path].dtype)
+        storage = places.format if path == PACKED else places.chosen_for(path)
         formats[path] = format_of(moments, (storage, storage.for_small_leaves))
         for array, dtype in zip(moments[:2], formats[path].dtypes):
             checks.not_downcast(path, array, dtype)

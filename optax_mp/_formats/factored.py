@@ -108,9 +108,10 @@ def _row_means(grad: jax.Array, like: Factors) -> jax.Array:
     if like.rows.shape == grad.shape:
         return _bounded_mean(jnp.square(grad), like.rows)
     room = np.float32(2 ** math.ceil(math.log2(grad.size // like.rows.size)))
+    last = max(axis for axis, length in enumerate(like.rows.shape) if length != grad.shape[axis])
     means = by_platform(
         grad * (grad * opaque(1 / room)),
-        cpu=lambda x: mean_like(_tile_means(x, x.ndim - 1), like.rows),
+        cpu=lambda x: mean_like(_tile_means(x, last), like.rows),
         accelerator=lambda x: mean_like(x, like.rows),
     )
     return jnp.minimum(means * room, _LARGEST_ROOT**2)
@@ -152,6 +153,7 @@ class Factored(MomentFormat):
     name: str
     least_size: int = 8192
     least_side: int = 16
+    stacked: tuple[int, ...] = ()
     dtypes = np.dtype(np.int8), np.dtype(np.float32)
     needs_noise = True
 
@@ -159,8 +161,14 @@ class Factored(MomentFormat):
     def for_small_leaves(self) -> MomentFormat:
         return Floats(self.name, (np.dtype(np.float32), np.dtype(np.float32)))
 
+    def for_layers(self, axes: tuple[int, ...]) -> "Factored":
+        return dataclasses.replace(self, stacked=axes)
+
+    def _layers_first(self, shape: tuple[int, ...]) -> list[int]:
+        return [*self.stacked, *(axis for axis in range(len(shape)) if axis not in self.stacked)]
+
     def _matrix_axis(self, shape: tuple[int, ...]) -> int | None:
-        """The last axis that begins a large matrix.
+        """The last axis that begins a large matrix, of a shape that has the layers first.
 
         So the heads of an attention kernel `(in, heads, size)` are columns, and so is the window of
         a kernel `(out, in, 3, 3)`.
@@ -168,13 +176,18 @@ class Factored(MomentFormat):
         least_rows = self.least_side * (4 if len(shape) == 2 else 1)
         axes = [
             axis
-            for axis in range(len(shape) - 1)
+            for axis in range(len(self.stacked), len(shape) - 1)
             if shape[axis] >= least_rows and math.prod(shape[axis + 1 :]) >= self.least_side
         ]
         large = [axis for axis in axes if math.prod(shape[axis:]) >= self.least_size]
         return large[-1] if large else next(iter(axes), None)
 
-    def _factor_shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _factor_shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        order = self._layers_first(shape)
+        shapes = self._with_layers_first(tuple(shape[axis] for axis in order))
+        return tuple(tuple(x[order.index(axis)] for axis in range(len(x))) for x in shapes)
+
+    def _with_layers_first(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         """The axes before the rows are layers or experts, and those after them are columns.
 
         Layers must not share their columns. So where the rows could be layers, each gets factors of
@@ -201,21 +214,25 @@ class Factored(MomentFormat):
         return (*leading, rows, *[1] * len(columns)), (*leading, 1, *columns)
 
     def suits(self, shape: tuple[int, ...]) -> bool:
-        return math.prod(shape) >= self.least_size and self._matrix_axis(shape) is not None
+        moved = tuple(shape[axis] for axis in self._layers_first(shape))
+        return math.prod(shape) >= self.least_size and self._matrix_axis(moved) is not None
 
     def holds(self, stored: Any) -> bool:
         return isinstance(stored[-1], Factors)
 
     def reads_rows(self, statistics: Any) -> bool:
-        return isinstance(statistics, Factors) and statistics.columns.shape[-1] >= _LEAST_ROW
+        if not isinstance(statistics, Factors) or statistics.rows.shape[-1] != 1:
+            return False
+        return statistics.columns.shape[-1] >= _LEAST_ROW
 
     def check_fits(self, path: str, stored: Moments) -> None:
         if jax.sharding.get_abstract_mesh().manual_axes:
             return  # the shapes are those of a shard
-        if tuple(x.shape for x in stored.statistics) != self._factor_shapes(stored.first.shape):
+        shape, saved = stored.first.shape, tuple(x.shape for x in stored.statistics)
+        if not self.suits(shape) or saved != self._factor_shapes(shape):
             raise ValueError(
-                f"The saved factors of {path!r} take its first axis for rows, where it may count "
-                "layers. Convert the state once: "
+                f"The saved factors of {path!r} take an axis for rows that may count layers, or "
+                "were made with another stacked=. Convert the state once: "
                 "state = optax_mp.carry_over(state, params, tx.init(params), params)."
             )
 

@@ -28,8 +28,14 @@ class Layout(PathReport[Slot]):
     """A mapping from each leaf's path to its `Slot`. `layout` makes one."""
 
     def __init__(
-        self, leaves: Mapping[str, Any], packed: list[str], moments: str, alignment: int
+        self,
+        leaves: Mapping[str, Any],
+        packed: list[str],
+        moments: str,
+        alignment: int,
+        stacked: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
+        self.stacked = stacked or {}
         self.moments = moments
         self.format = named(moments)
         self.alignment = alignment
@@ -55,8 +61,12 @@ class Layout(PathReport[Slot]):
         """The format of a leaf's moments, or of the flat arrays."""
         if path == PACKED:
             return self.format.for_small_leaves
-        storage = self.format.for_dtype(self[path].dtype)
+        storage = self.chosen_for(path)
         return storage if storage.suits(self[path].shape) else storage.for_small_leaves
+
+    def chosen_for(self, path: str) -> MomentFormat:
+        """The format of a leaf that is large enough for it."""
+        return self.format.for_layers(self.stacked.get(path, ())).for_dtype(self[path].dtype)
 
     def stats(self) -> dict[str, Any]:
         """`leaves`, `elements`, `momentum_bytes`, `variance_bytes`, `padding_bytes`, `utilization`.

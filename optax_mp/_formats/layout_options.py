@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_mp._core import checks
+from optax_mp._core import checks, stacks
 from optax_mp._core.dtypes import compute_dtype
+from optax_mp._core.stacks import Axes, StackedSpec
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
 from optax_mp._formats.layout import PACKED, Layout
@@ -23,10 +24,16 @@ class LayoutOptions(NamedTuple):
     moments: str
     pack_below: float
     alignment: int
+    stacked: Mapping[str, Axes]
 
     @classmethod
     def checked(
-        cls, moments: MomentsSpec, mu_dtype: Any, pack_below: float | None, alignment: int | None
+        cls,
+        moments: MomentsSpec,
+        mu_dtype: Any,
+        pack_below: float | None,
+        alignment: int | None,
+        stacked: StackedSpec,
     ) -> "LayoutOptions":
         storage = chosen(moments, mu_dtype)
         below = checks.static("pack_below", pack_below, _PACK_BELOW)
@@ -35,7 +42,9 @@ class LayoutOptions(NamedTuple):
             raise ValueError(
                 f"alignment is in bytes, and must be a multiple of {itemsize}, but got {step}."
             )
-        return cls(storage.name, checks.non_negative("pack_below", below), step)
+        return cls(
+            storage.name, checks.non_negative("pack_below", below), step, stacks.checked(stacked)
+        )
 
     def of(self, leaves: Mapping[str, Any]) -> Layout:
         packed = [
@@ -47,7 +56,8 @@ class LayoutOptions(NamedTuple):
             raise ValueError(
                 f"Adam's state keeps the name {PACKED!r} for itself. Rename that leaf."
             )
-        return Layout(leaves, packed, self.moments, self.alignment)
+        axes = stacks.axes_of(self.stacked, {path: x.shape for path, x in leaves.items()})
+        return Layout(leaves, packed, self.moments, self.alignment, axes)
 
 
 def layout(
@@ -57,6 +67,7 @@ def layout(
     mu_dtype: jax.typing.DTypeLike | None = None,
     pack_below: float | None = None,
     alignment: int | None = None,
+    stacked: StackedSpec = None,
 ) -> Layout:
     """Describes the state that `scale_by_adam` and `adamw` keep with the same arguments.
 
@@ -69,6 +80,8 @@ def layout(
             others keep arrays of their own, which shard with their weights. None is 8192;
             `math.inf` packs all.
         alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+        stacked: For "factored": maps a regular expression to the axes that are layers or experts,
+            as a number of leading ones or a tuple. Leading ones are found without it.
 
     Returns:
         A `Layout`, which maps each leaf's path to its `offset`, `size` and `shape`, and prints as a
@@ -79,4 +92,5 @@ def layout(
         >>> places["b"].offset, places["b"].size, places.stats()["momentum_bytes"]
         (16, 10, 128)
     """
-    return LayoutOptions.checked(moments, mu_dtype, pack_below, alignment).of(trainable(params))
+    options = LayoutOptions.checked(moments, mu_dtype, pack_below, alignment, stacked)
+    return options.of(trainable(params))

@@ -79,6 +79,10 @@ class MomentFormat(abc.ABC):
     def suits(self, shape: tuple[int, ...]) -> bool:
         return True
 
+    def for_layers(self, axes: tuple[int, ...]) -> "MomentFormat":
+        """The format for a leaf whose `axes` count layers or experts."""
+        return self
+
     def for_dtype(self, dtype: np.dtype) -> Any:
         """The format for a leaf of `dtype`. float64 and complex moments are never cut short."""
         computed_in = compute_dtype(dtype)

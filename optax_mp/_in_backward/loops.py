@@ -68,7 +68,7 @@ def _overwritten(analysis: Analysis, stacks: list[Slice], reads: list[Slice]) ->
     cuts = collections.defaultdict(set)
     for x in reads:
         cuts[x.value].add(x.cut)
-    free = collections.defaultdict(list)
+    free: dict[tuple, list[Slice]] = collections.defaultdict(list)
     for old in analysis.call.inputs:
         if len(cuts[old]) == 1 and (cut := next(iter(cuts[old]))) and cut.is_whole(old.shape):
             free[old.shape, old.dtype, cut].append(Slice(old, cut))

@@ -26,7 +26,7 @@ _MIXED = (
 
 
 def _inlined(equation: Equation) -> Program | None:
-    """The step has taken its gradient, so a function with a custom derivative is only a function."""
+    """The step has taken its gradient, so a custom derivative no longer matters."""
     if jaxprs.name(equation) in jaxprs.CUSTOM_DERIVATIVES:
         return jaxprs.inner_programs(equation)[0]
     return jaxprs.plain_program(equation)

@@ -71,7 +71,8 @@ def _run_pass(plan: Pass, operands: Sequence[Any]) -> list[Any]:
     with scan.in_its_place():
         indices = jnp.arange(scan.params["length"], dtype=jnp.int32)
         body, reverse = functools.partial(_layer, plan, given), scan.params["reverse"]
-        (carry, buffers), (collected, partials) = lax.scan(body, start, indices, reverse=reverse)
+        results: Any = lax.scan(body, start, indices, reverse=reverse)
+        (carry, buffers), (collected, partials) = results
         made = dict(zip(scan.results, carry))
         made |= {new.value: x for new, x in zip(plan.overwritten, buffers)}
         for (value, cut), blocks in zip(_collected(plan), collected):

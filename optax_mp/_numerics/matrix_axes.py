@@ -18,9 +18,10 @@ class MatrixAxes(NamedTuple):
     def last_two(cls, rank: int) -> "MatrixAxes":
         return cls((rank - 2,), (rank - 1,))
 
-    def behind(self, leading: int) -> "MatrixAxes":
-        """The same axes, for a leaf with that many more axes in front."""
-        return MatrixAxes(*(tuple(axis + leading for axis in axes) for axes in self))
+    def among(self, stacked: Sequence[int], rank: int) -> "MatrixAxes":
+        """The same axes of one layer, in a leaf of that rank which also has the `stacked` ones."""
+        others = [axis for axis in range(rank) if axis not in stacked]
+        return MatrixAxes(*(tuple(others[axis] for axis in axes) for axes in self))
 
     def batch(self, rank: int) -> tuple[int, ...]:
         return tuple(axis for axis in range(rank) if axis not in self.inputs + self.outputs)

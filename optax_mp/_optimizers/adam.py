@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mp._chains.following import skipping
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply
+from optax_mp._core.stacks import StackedSpec
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import as_updates, trainable
 from optax_mp._formats import adam_store
@@ -83,6 +85,7 @@ def scale_by_adam(
     moments: MomentsSpec = "float32",
     pack_below: float | None = None,
     alignment: int | None = None,
+    stacked: StackedSpec = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam's direction `m̂ / (sqrt(v̂) + eps)`, computed in float32 from gradients of any dtype.
 
@@ -106,6 +109,8 @@ def scale_by_adam(
             others keep arrays of their own, which shard with their weights. None is 8192;
             `math.inf` packs all.
         alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+        stacked: For "factored": maps a regular expression to the axes that are layers or experts,
+            as a number of leading ones or a tuple. Leading ones are found without it.
 
     Returns:
         An optax gradient transformation, whose state is an `AdamState`. Its updates are in float32,
@@ -127,7 +132,7 @@ def scale_by_adam(
     eps = checks.epsilon("eps", eps)
     eps_root = None if eps_root is None else checks.epsilon("eps_root", eps_root)
     rule = _Adam(b1, b2, 1 - b1, 1 - b2, eps, eps_root, bool(nesterov))
-    options = LayoutOptions.checked(moments, mu_dtype, pack_below, alignment)
+    options = LayoutOptions.checked(moments, mu_dtype, pack_below, alignment, stacked)
 
     def init(params: PyTree) -> AdamState:
         return adam_store.fresh(params, options)
@@ -143,7 +148,7 @@ def scale_by_adam(
         directions, state = adam_store.step(rule, leaves, state, options.of(weights))
         return as_updates(grads, directions, params), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return skipping(optax.GradientTransformationExtraArgs(init, update), is_whole=False)
 
 
 def adamw(
@@ -161,6 +166,7 @@ def adamw(
     moments: MomentsSpec = "float32",
     pack_below: float | None = None,
     alignment: int | None = None,
+    stacked: StackedSpec = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdamW: Adam with decoupled weight decay, and optionally with compact moments.
 
@@ -191,6 +197,8 @@ def adamw(
             others keep arrays of their own, which shard with their weights. None is 8192;
             `math.inf` packs all.
         alignment: Each packed leaf starts at a multiple of this many bytes. None is 64.
+        stacked: For "factored": maps a regular expression to the axes that are layers or experts,
+            as a number of leading ones or a tuple. Leading ones are found without it.
 
     Returns:
         An optax gradient transformation with float32 updates. Put it inside `mixed_precision` to
@@ -207,6 +215,8 @@ def adamw(
         >>> print(tx.update(jnp.array([7.0]), tx.init(weights), weights)[0].round(3))
         [-0.2]
     """
-    storage: dict[str, Any] = dict(moments=moments, pack_below=pack_below, alignment=alignment)
+    storage: dict[str, Any] = dict(
+        moments=moments, pack_below=pack_below, alignment=alignment, stacked=stacked
+    )
     adam = scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **storage)
     return on_upcast_leaves("adamw", descend(adam, learning_rate, weight_decay, mask, cautious))

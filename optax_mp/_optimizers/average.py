@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import channel, checks, wiring
+from optax_mp._chains import probe
+from optax_mp._core import channel, checks, enclosing, links, wiring
 from optax_mp._core.dtypes import multiply
 from optax_mp._core.fields import as_tree_field
 from optax_mp._core.platforms import following
@@ -80,7 +81,9 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
         updates: PyTree, state: EmaState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, EmaState]:
         checks.state_type("track_ema", state, EmaState)
-        wiring.check_around(state)
+        if probe.is_probing.value:
+            return as_updates(updates, upcast_leaves(updates), params), state
+        wiring.check(whole := enclosing.whole_state(state))
         weights = upcast_leaves(checks.required_params("track_ema", params))
         steps, averages = upcast_leaves(updates), by_path(state.average)
         checks.gradients_fit(steps, weights)
@@ -93,7 +96,9 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
             averages[path], steps[path] = _follow(average, weight, steps[path], share, key, run)
         if run is not None:
             channel.mark_selected(averages, by_path(state.average))
-        state = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
-        return as_updates(updates, steps, params), state
+        new = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
+        if links.skips_exactly(whole):
+            new = select(enclosing.scaler_overflowed(state), state, new)
+        return as_updates(updates, steps, params), new
 
     return optax.GradientTransformationExtraArgs(init, update)

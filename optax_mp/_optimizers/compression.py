@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mp._chains.following import skipping
 from optax_mp._core import checks, probe
 from optax_mp._core.checks import Keep
 from optax_mp._core.state_arrays import Kind, of_kind
@@ -124,4 +125,4 @@ def compress_state(
 
         return as_updates(like, trainable(updates)), CompressedState(count, map_named(stored, new))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return skipping(optax.GradientTransformationExtraArgs(init, update))

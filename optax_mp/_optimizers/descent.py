@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mp._chains.following import skipping
 from optax_mp._core import checks
 from optax_mp._core.trees import PyTree, mirror
 from optax_mp._core.updates import as_updates, trainable, upcast_leaves
@@ -31,7 +32,7 @@ def on_upcast_leaves(
         )
         return as_updates(params, trainable(updates)), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return skipping(optax.GradientTransformationExtraArgs(init, update))
 
 
 def _cautiously(decay: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -10,7 +10,7 @@ from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply
 from optax_mp._core.fields import unboxed
-from optax_mp._core.state_arrays import Plain, StateArray
+from optax_mp._core.state_arrays import Kind, Plain, StateArray
 from optax_mp._core.trees import Leaves, PyTree, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
@@ -24,6 +24,9 @@ class LionState(NamedTuple):
     lion_count: jax.Array
     momenta: PyTree
     momentum_scales: Any  # by path, if the momentum is in 8 bits
+
+    def kind(self) -> Kind:
+        return Kind.DIRECTION
 
     def family(self) -> str:
         return "lion"

@@ -97,6 +97,15 @@ def empty(params: PyTree, weighted: bool, dtype: np.dtype) -> Window:
     return WeightedWindowState(*window, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
 
 
+def _bits(x: jax.Array) -> jax.Array:
+    return rounding.to_bits(jax.lax.stop_gradient(x).astype(jnp.float32)).astype(jnp.uint32)
+
+
+@jax.jit
+def _checksum(stored: jax.Array) -> jax.Array:
+    return mix(_bits(stored)).sum(dtype=jnp.uint32)
+
+
 @jax.jit
 def _blend(
     stored: jax.Array,
@@ -109,9 +118,7 @@ def _blend(
     grad = placed_like(grad.astype(mean.dtype), mean)
     mean = multiply(mean, 1 - share) + multiply(grad, share)
     if key is not None:
-        # Not every optimizer counts its steps. The mean's own bits make each one's noise differ.
-        bits = rounding.to_bits(jax.lax.stop_gradient(mean)).astype(jnp.uint32)
-        mean = rounding.stochastic(mean, stored.dtype, mix(dither_like(mean, key) + bits))
+        mean = rounding.stochastic(mean, stored.dtype, mix(dither_like(mean, key) + _bits(mean)))
     return jnp.where(counts, mean, stored)
 
 
@@ -125,9 +132,18 @@ def shared(grads: Leaves, weight: jax.Array, axis_name: Hashable) -> tuple[Leave
 
 
 def add(
-    window: Window, grads: Leaves, counts: jax.Array, weight: jax.Array | None, seed: Any
+    window: Window,
+    grads: Leaves,
+    counts: jax.Array,
+    weight: jax.Array | None,
+    seed: Any,
+    steps: list[jax.Array],
 ) -> Window:
-    """The window after one more call, whose gradients join the mean if it `counts`."""
+    """The window after one more call, whose gradients join the mean if it `counts`.
+
+    Each optimizer step must round with other noise. `steps` are the optimizer's own counts of them.
+    Without any, all that tells one from the next is what the accumulator holds, at a pass's cost.
+    """
     means = by_path(window.mean_gradient)
     checks.same_leaves("the gradients", grads, "the state", means, checks.OTHER_TREE)
     is_open = window.window_calls > 0
@@ -140,7 +156,9 @@ def add(
         share = jnp.where(before > 0, added / jnp.where(before > 0, before + added, 1), 1)
         window = window._replace(window_weight=before + added, last_weight=weight)
     for path, mean in means.items():
-        key = salt(seed, seen, path_id(path)) if is_low_precision(mean) else None
+        key = None
+        if is_low_precision(mean):
+            key = salt(seed, *(steps or [_checksum(mean)]), seen, path_id(path))
         means[path] = _blend(mean, grads[path], share, counts, key)
     return window._replace(
         mean_gradient=replace(window.mean_gradient, means),

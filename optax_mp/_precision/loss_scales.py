@@ -1,12 +1,14 @@
 """Static and dynamic loss scaling (Micikevicius et al., 2018)."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import checks, enclosing, wiring
+from optax_mp._chains import probe
+from optax_mp._core import checks, enclosing
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import is_traced, multiply, upcast
 from optax_mp._core.sharding import varying_like
@@ -66,6 +68,16 @@ def unscale(grads: Leaves, scale: jax.Array, wanted: jax.Array | None = None) ->
     return {path: _unscale(x, scale, wanted) for path, x in grads.items()}
 
 
+def without_frozen(grads: Leaves, frozen: Collection[str]) -> Leaves:
+    """With zeros for the gradients that nothing reads, which then can't skip a step."""
+    return {path: jnp.zeros_like(x) if path in frozen else x for path, x in grads.items()}
+
+
+def _marked(grads: PyTree, params: PyTree) -> PyTree:
+    leaves = probe.marked(trainable(grads), probe.UNSCALED)
+    return as_updates(grads, {path: upcast(x) for path, x in leaves.items()}, params)
+
+
 def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
     """Divides the gradients by `scale`, in float32.
 
@@ -94,7 +106,9 @@ def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
         grads: PyTree, state: StaticScaleState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, StaticScaleState]:
         checks.state_type("static_loss_scale", state, StaticScaleState)
-        wiring.check_around(state)
+        if probe.is_probing.value:
+            return _marked(grads, params), state
+        probe.check(state)
         # The loss was multiplied with the state's scale. An injected one holds from the next.
         return as_updates(grads, unscale(trainable(grads), state.loss_scale), params), init(params)
 
@@ -128,10 +142,10 @@ def dynamic_loss_scale(
             backs off on each further one.
         min_scale: The lower bound, which may be below 1.
         max_scale: The upper bound.
-        on_overflow: What it emits on an overflow, as a transformation of its own in a chain. A
-            later `fp32_master` or `mixed_precision` skips the step either way. Before a plain optax
-            optimizer, "zeros" is safe, though momentum still moves the weights, and "nan" makes
-            `optax.apply_if_finite` skip.
+        on_overflow: What it emits on an overflow, as a transformation of its own in a chain. This
+            package's wrappers and optimizers skip the step either way. One of optax's steps on the
+            "zeros", so its momentum still moves the weights; "nan" makes `optax.apply_if_finite`
+            skip.
 
     Returns:
         An optax gradient transformation, to pass as `loss_scale=` of `mixed_precision`, or to put
@@ -177,8 +191,9 @@ def dynamic_loss_scale(
         **extra: Any,
     ) -> tuple[PyTree, DynamicScaleState]:
         checks.state_type("dynamic_loss_scale", state, DynamicScaleState)
-        wiring.check_around(state)
-        leaves = trainable(grads)
+        if probe.is_probing.value:
+            return _marked(grads, params), state
+        leaves = without_frozen(trainable(grads), probe.check(state))
         scale = checks.not_downcast("loss_scale", state.loss_scale, jnp.float32)
         verdict = inspect(leaves, 1 / scale, found_overflow)
         overflow = verdict.overflow

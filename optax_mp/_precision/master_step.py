@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core import channel, checks, enclosing, search, wiring
+from optax_mp._chains import probe
+from optax_mp._core import channel, checks, enclosing, links, search
 from optax_mp._core.channel import Gradients
 from optax_mp._core.dtypes import is_low_precision, upcast
 from optax_mp._core.fields import as_tree_field
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.state_arrays import Kind, Role, StateArray, each_leaf
+from optax_mp._core.state_arrays import SCALERS, Kind, Role, StateArray, each_leaf, of_kind
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
-from optax_mp._core.updates import as_updates, select, trainable
+from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
 from optax_mp._numerics.noise import salt
 from optax_mp._precision import validation
+from optax_mp._precision.loss_scales import without_frozen
 from optax_mp._precision.skipping import Stages, step_if
 
 Flag = jax.Array | None
@@ -145,8 +147,8 @@ class _Step:
         rows = [(grads[path], x) for path, x in row_norms.items()]
         message = channel.Message(list(grads.values()), norm, rows, jax.tree.leaves(old_state), run)
         with channel.sending(message):
-            updates, new_state = self.owner.inner.update(
-                mirror(self.params, grads), old_state, mirror(self.params, masters), **self.extra
+            updates, new_state = self.owner.run_inner(
+                grads, old_state, masters, self.params, self.extra
             )
         already_selected = {(id(new), id(old)) for new, old in message.already_selected}
 
@@ -222,6 +224,31 @@ class Masters(NamedTuple):
         checks.gradients_fit(leaves, weights)
         return leaves
 
+    def run_inner(
+        self, grads: Leaves, state: PyTree, masters: Leaves, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        arguments = mirror(params, grads), state, mirror(params, masters)
+        return enclosing.sealed(self.inner.update, *arguments, **extra)
+
+    def frozen(self, state: MasterState, params: PyTree, extra: dict[str, Any]) -> set[str]:
+        """The paths of the gradients that `inner` doesn't read."""
+        if not links.has_stateless_groups(state.inner_state):
+            return set()
+
+        def update(grads: PyTree) -> tuple[PyTree, PyTree]:
+            leaves, masters = upcast_leaves(grads), upcast_leaves(params)
+            return self.run_inner(leaves, state.inner_state, masters, params, extra)
+
+        return probe.unread(update, params)
+
+    def marked(self, grads: Leaves, state: MasterState, params: PyTree, extra: dict) -> PyTree:
+        """The updates in a probe, which show what is read."""
+        if of_kind(state, *SCALERS):
+            grads = probe.marked(grads, probe.UNSCALED)
+        grads = without_frozen(grads, self.frozen(state, params, extra))
+        updates = {path: upcast(x) for path, x in grads.items()}
+        return as_updates(params, probe.marked(updates, probe.MASTERED))
+
     def update(
         self,
         gradients: GradientsFn,
@@ -276,8 +303,11 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
     def update(
         grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, MasterState]:
-        leaves = {path: upcast(x) for path, x in masters.checked(grads, state, params).items()}
-        wiring.check_around(state)
+        leaves = masters.checked(grads, state, params)
+        if probe.is_probing.value:
+            return masters.marked(leaves, state, params, extra), state
+        probe.check(state)
+        leaves = {path: upcast(x) for path, x in leaves.items()}
         overflowed = enclosing.scaler_overflowed(state)
         state = validation.in_its_dtypes(state, masters.init, params)
 

@@ -1,6 +1,6 @@
 """What the master wrappers refuse or warn of: weights, states and optimizers that don't fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from optax_mp._core.trees import Leaves, PyTree, by_path, map_named
 from optax_mp._core.warn import warn
 from optax_mp._formats.masters import FORMATS, MasterFormat
 
+_WORTH_A_WARNING = 2**20  # bytes
 _WAYS_ROUND = {
     optax.LookaheadState: (
         "optax.lookahead has two sets of weights for one gradient. Put it outside, as "
@@ -42,15 +43,16 @@ def check_inner(who: str, inner_state: PyTree) -> None:
             raise ValueError(f"This optimizer can't run inside {who}: {way_round}")
 
 
-def warn_of_frozen_groups(inner_state: PyTree) -> None:
-    for partition in search.find(inner_state, optax.PartitionState):
-        for label, group in partition.inner_states.items():
-            if search.is_frozen(group):
-                warn(
-                    f"The group {label!r} looks frozen, but lies inside mixed_precision: its "
-                    "gradients count in grad_norm, an inf among them skips the step, and it gets "
-                    "masters. Freeze it with an optax.partition outside the wrapper."
-                )
+def warn_of_frozen_masters(frozen: Collection[str], masters: PyTree) -> None:
+    wasted = {
+        path: x.size * x.dtype.itemsize for path, x in by_path(masters).items() if path in frozen
+    }
+    if sum(wasted.values()) >= _WORTH_A_WARNING:
+        warn(
+            f"Frozen leaves, such as {min(wasted)!r}, lie inside mixed_precision, where their "
+            f"masters take {sum(wasted.values()) / 2**20:,.0f} MiB. Freeze them with an "
+            "optax.partition outside the wrapper."
+        )
 
 
 def check_masters(

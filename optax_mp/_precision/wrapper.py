@@ -1,26 +1,30 @@
 """The safe order in one piece: upcast, unscale, check, accumulate, step, round."""
 
+import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optax_mp._core import checks, enclosing, wiring
+from optax_mp._chains import probe
+from optax_mp._core import checks, enclosing, links
 from optax_mp._core.channel import Gradients
 from optax_mp._core.checks import Number
 from optax_mp._core.platforms import in_slices
 from optax_mp._core.sharding import varying_like
 from optax_mp._core.state_arrays import SCALERS, Kind, Role, StateArray, declared, kind_of, of_kind
-from optax_mp._core.trees import PyTree
+from optax_mp._core.trees import Leaves, PyTree, by_path
 from optax_mp._core.updates import select, trainable, upcast_leaves
 from optax_mp._formats.masters import FORMATS
-from optax_mp._numerics.noise import salt
 from optax_mp._numerics.norms import Norm
 from optax_mp._precision import accumulation, overflow, validation
-from optax_mp._precision.loss_scales import unscale
+from optax_mp._precision.loss_scales import unscale, without_frozen
 from optax_mp._precision.master_step import Masters, MasterState
+from optax_mp._precision.overflow import Call, Verdict
 
 _START_AGAIN = "Call init again, or move the run with optax_mp.carry_over."
 _NEEDS_THE_SKIP = (
@@ -56,7 +60,7 @@ class ZeroingState(MixedPrecisionState):
 def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
     if hasattr(loss_scale, "init"):
         state = jax.eval_shape(loss_scale.init, ())
-        if kind_of(wiring.without_injection(state)) in SCALERS:
+        if kind_of(links.without_injection(state)) in SCALERS:
             return loss_scale
     raise TypeError(
         "loss_scale must be what static_loss_scale(...) or dynamic_loss_scale(...) returns, but "
@@ -103,10 +107,186 @@ def _read_by_rows(state: MasterState) -> set[str | None]:
     return {held.owner for held in declared(state.inner_state) if held.by_rows}
 
 
-def _counts(state: MasterState) -> list[jax.Array]:
-    """They tell one optimizer step from the next, which the accumulation's own state can't."""
-    scalars = [x for x in jax.tree.leaves(state) if getattr(x, "shape", None) == ()]
-    return [x for x in scalars if x.dtype == jnp.int32]
+def _is_step_count(path: str, x: Any) -> bool:
+    return path.endswith("count") and getattr(x, "shape", None) == () and x.dtype == jnp.int32
+
+
+def _scale(state: MixedPrecisionState) -> jax.Array:
+    scalers = of_kind(state.scale_state, *SCALERS)
+    return scalers[0].loss_scale if scalers else jnp.float32(1)
+
+
+def _of_this_call(
+    grads: Leaves, scale: jax.Array, verdict: Verdict, run: jax.Array | None
+) -> Gradients:
+    # A step that is computed and then dropped gets zeros, so its derivative is no NaN. In slices,
+    # that would make a norm inside wait for this one, and cost a pass.
+    wanted = None if in_slices.value else run
+    norm = Norm(select(wanted, verdict.norm.root, 0), verdict.norm.unit)
+    rows = {path: select(wanted, x, 0) for path, x in verdict.row_norms.items()}
+    return Gradients(unscale(grads, scale, wanted), norm, rows)
+
+
+def _of_the_window(window: accumulation.Window, run: jax.Array | None) -> Gradients:
+    return Gradients(upcast_leaves(window.mean_gradient))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Wrapper:
+    """The checked arguments of `mixed_precision`."""
+
+    masters: Masters
+    scaler: optax.GradientTransformationExtraArgs | None
+    length: int  # of a window
+    weighted: bool
+    mean_dtype: np.dtype
+    axis_name: Hashable | None
+    skip_nonfinite: bool
+
+    @property
+    def accumulates(self) -> bool:
+        return self.length > 1 or self.weighted
+
+    def init(self, params: PyTree) -> MixedPrecisionState:
+        master_state, leaves = self.masters.init(params), trainable(params)
+        _refuse_inner_scalers(master_state.inner_state, self.scaler is not None)
+        state = (MixedPrecisionState if self.skip_nonfinite else ZeroingState)(
+            master_state,
+            None if self.scaler is None else self.scaler.init(()),
+            accumulation.empty(params, self.weighted, self.mean_dtype)
+            if self.accumulates
+            else None,
+            jnp.zeros((), jnp.float32),
+            *overflow.empty_record(leaves),
+        )
+        return varying_like(state, leaves) if self.axis_name is None else state
+
+    def update(
+        self,
+        grads: PyTree,
+        state: MixedPrecisionState,
+        params: PyTree = None,
+        *,
+        skip_step: Number | None = None,
+        close_window: Number | None = None,
+        **extra: Any,
+    ) -> tuple[PyTree, MixedPrecisionState]:
+        self._check_made_alike(state)
+        leaves = self.masters.checked(grads, state.master_state, params)
+        weight = _taken_weight(extra, self.weighted, self.length)
+        if probe.is_probing.value:
+            leaves = probe.marked(leaves, probe.UNSCALED) if self.scaler else leaves
+            return self.masters.marked(leaves, state.master_state, params, extra), state
+        probe.check(state)
+        found_overflow = self._overflow_elsewhere(state, extra.get("found_overflow"))
+        state = self._in_its_dtypes(state, params)
+        frozen = self.masters.frozen(state.master_state, params, extra)
+        validation.warn_of_frozen_masters(frozen, state.master_state.masters)
+
+        # Upcast, unscale and check. The first two happen where a gradient is read, as XLA fuses
+        # them into the reader.
+        leaves, verdict = self._inspect(
+            without_frozen(leaves, frozen), state, found_overflow, weight
+        )
+        call = overflow.judge(verdict, skip_step, weight, self.axis_name)
+        gradients, run = (
+            functools.partial(_of_this_call, leaves, _scale(state), verdict),
+            call.counts,
+        )
+
+        # Accumulate.
+        window = state.window_state
+        if window is not None:
+            # `inner` gets the closing call's arguments, so a bad call that has any can't close.
+            may_step = call.counts | (extra.keys() <= {"found_overflow"})
+            early = overflow.raised(close_window, self.axis_name)
+            window = self._accumulate(state, leaves, call, weight)
+            window = accumulation.close_if_due(window, self.length, early, may_step)
+            gradients, run = (
+                functools.partial(_of_the_window, window),
+                accumulation.has_stepped(window),
+            )
+
+        # Clip and step on the masters, as `inner` says, and round them to storage.
+        updates, master_state = self.masters.update(
+            gradients, extra, state.master_state, params, run, seldom=self.accumulates
+        )
+        state = state._replace(master_state=master_state, window_state=window)
+        return updates, self._recorded(state, verdict, call)
+
+    def _check_made_alike(self, state: MixedPrecisionState) -> None:
+        checks.state_type("mixed_precision", state, MixedPrecisionState)
+        made_with = (
+            state.scale_state is not None,
+            state.window_state is not None,
+            isinstance(state.window_state, accumulation.WeightedWindowState),
+        )
+        if made_with != (self.scaler is not None, self.accumulates, self.weighted):
+            raise ValueError(
+                "The state was made with another loss_scale, accumulate or weighted. "
+                + _START_AGAIN
+            )
+
+    def _in_its_dtypes(self, state: MixedPrecisionState, params: PyTree) -> MixedPrecisionState:
+        state = validation.in_its_dtypes(state, self.init, params)
+        window = state.window_state
+        if window is not None and not accumulation.has_dtype(window, self.mean_dtype):
+            raise ValueError(f"The state was made with another accumulator_dtype. {_START_AGAIN}")
+        return state
+
+    def _overflow_elsewhere(self, state: MixedPrecisionState, found: Number | None) -> Any:
+        """As the caller says, or a scaler before the wrapper in its chain."""
+        if (overflowed := enclosing.scaler_overflowed(state)) is None:
+            return found
+        if not self.skip_nonfinite:
+            raise ValueError(_NEEDS_THE_SKIP)
+        return overflowed | overflow.raised(found)
+
+    def _inspect(
+        self, grads: Leaves, state: MixedPrecisionState, found: Any, weight: jax.Array | None
+    ) -> tuple[Leaves, Verdict]:
+        by_rows = () if self.accumulates else _read_by_rows(state.master_state)
+        arguments = 1 / _scale(state), found, self.axis_name, weight, by_rows
+        if self.skip_nonfinite:
+            return grads, overflow.inspect(grads, *arguments)
+        grads, zeroed = overflow.zero_nonfinite(grads, self.axis_name)
+        raised = overflow.raised(found, self.axis_name)
+        verdict = overflow.inspect(grads, *arguments)
+        return grads, verdict._replace(overflow=raised, nonfinite_leaves=zeroed)
+
+    def _accumulate(
+        self, state: MixedPrecisionState, grads: Leaves, call: Call, weight: jax.Array | None
+    ) -> accumulation.Window:
+        assert state.window_state is not None
+        grads = unscale(grads, _scale(state))
+        if weight is not None and self.axis_name is not None:
+            grads, weight = accumulation.shared(grads, weight, self.axis_name)
+        steps = [x for path, x in by_path(state.master_state).items() if _is_step_count(path, x)]
+        return accumulation.add(
+            state.window_state, grads, call.counts, weight, self.masters.seed, steps
+        )
+
+    def _recorded(
+        self, state: MixedPrecisionState, verdict: Verdict, call: Call
+    ) -> MixedPrecisionState:
+        """With the scale for the next call, and the statistics of this one."""
+        scale_state = state.scale_state
+        if self.scaler is not None:  # given no gradients, it only moves the scale
+            _, moved = enclosing.sealed(
+                self.scaler.update, (), scale_state, (), found_overflow=verdict.overflow
+            )
+            scale_state = select(call.moves_scale, moved, scale_state)
+        old = overflow.Record(state.skipped_total, state.skipped_in_a_row, state.skipped_leaves)
+        total, in_a_row, at_fault = overflow.record(old, verdict, call)
+        return (MixedPrecisionState if self.skip_nonfinite else ZeroingState)(
+            state.master_state,
+            scale_state,
+            state.window_state,
+            overflow.reported_norm(verdict, self.axis_name),
+            total,
+            in_a_row,
+            at_fault if self.skip_nonfinite else verdict.nonfinite_leaves,
+        )
 
 
 def mixed_precision(
@@ -179,113 +359,16 @@ def mixed_precision(
         _checked_seed(seed),
     )
     scaler = None if loss_scale is None else _checked_scaler(loss_scale)
-    length = checks.count("accumulate", checks.static("accumulate", accumulate, 1))
-    accumulates = length > 1 or weighted
-    mean_dtype = accumulation.checked_dtype(accumulator_dtype)
-    state_class = MixedPrecisionState if skip_nonfinite else ZeroingState
-    if (
-        not skip_nonfinite
-        and scaler
-        and of_kind(jax.eval_shape(scaler.init, ()), Kind.DYNAMIC_SCALER)
-    ):
+    is_dynamic = scaler and of_kind(jax.eval_shape(scaler.init, ()), Kind.DYNAMIC_SCALER)
+    if is_dynamic and not skip_nonfinite:
         raise ValueError(_NEEDS_THE_SKIP)
-
-    def init(params: PyTree) -> MixedPrecisionState:
-        master_state = masters.init(params)
-        _refuse_inner_scalers(master_state.inner_state, scaler is not None)
-        validation.warn_of_frozen_groups(master_state.inner_state)
-        state = state_class(
-            master_state,
-            None if scaler is None else scaler.init(()),
-            accumulation.empty(params, weighted, mean_dtype) if accumulates else None,
-            jnp.zeros((), jnp.float32),
-            *overflow.empty_record(trainable(params)),
-        )
-        return varying_like(state, trainable(params)) if axis_name is None else state
-
-    def check_state(state: MixedPrecisionState) -> None:
-        checks.state_type("mixed_precision", state, MixedPrecisionState)
-        made_with = (
-            state.scale_state is not None,
-            state.window_state is not None,
-            isinstance(state.window_state, accumulation.WeightedWindowState),
-        )
-        if made_with != (scaler is not None, accumulates, bool(weighted)):
-            raise ValueError(
-                "The state was made with another loss_scale, accumulate or weighted. "
-                + _START_AGAIN
-            )
-
-    def update(
-        grads: PyTree,
-        state: MixedPrecisionState,
-        params: PyTree = None,
-        *,
-        skip_step: Number | None = None,
-        close_window: Number | None = None,
-        **extra: Any,
-    ) -> tuple[PyTree, MixedPrecisionState]:
-        check_state(state)
-        leaves = masters.checked(grads, state.master_state, params)
-        wiring.check_around(state)
-        found_overflow = extra.get("found_overflow")
-        if (overflowed := enclosing.scaler_overflowed(state)) is not None:
-            if not skip_nonfinite:
-                raise ValueError(_NEEDS_THE_SKIP)
-            found_overflow = overflowed | overflow.raised(found_overflow)
-        state = validation.in_its_dtypes(state, init, params)
-        window = state.window_state
-        if window is not None and not accumulation.has_dtype(window, mean_dtype):
-            raise ValueError(f"The state was made with another accumulator_dtype. {_START_AGAIN}")
-        weight = _taken_weight(extra, weighted, length)
-        scalers = of_kind(state.scale_state, *SCALERS)
-        scale = scalers[0].loss_scale if scalers else jnp.float32(1)
-        if not skip_nonfinite:
-            leaves, zeroed = overflow.zero_nonfinite(leaves, axis_name)
-        by_rows = () if accumulates else _read_by_rows(state.master_state)
-        verdict = overflow.inspect(leaves, 1 / scale, found_overflow, axis_name, weight, by_rows)
-        if not skip_nonfinite:
-            raised = overflow.raised(found_overflow, axis_name)
-            verdict = verdict._replace(overflow=raised, nonfinite_leaves=zeroed)
-        call = overflow.judge(verdict, skip_step, weight, axis_name)
-
-        run = call.counts
-        if window is not None:
-            unscaled = unscale(leaves, scale)
-            if weight is not None and axis_name is not None:
-                unscaled, weight = accumulation.shared(unscaled, weight, axis_name)
-            seed = salt(masters.seed, *_counts(state.master_state))
-            window = accumulation.add(window, unscaled, call.counts, weight, seed)
-            # `inner` gets the closing call's arguments, so a bad call that has any can't close.
-            may_step = call.counts | (extra.keys() <= {"found_overflow"})
-            early = overflow.raised(close_window, axis_name)
-            window = accumulation.close_if_due(window, length, early, may_step)
-            run = accumulation.has_stepped(window)
-
-        def gradients(run: jax.Array | None) -> Gradients:
-            if window is not None:
-                return Gradients(upcast_leaves(window.mean_gradient))
-            # A step that is computed and then dropped gets zeros, so its derivative is no NaN. In
-            # slices, that would make a norm inside wait for this one, and cost a pass.
-            wanted = None if in_slices.value else run
-            norm = Norm(select(wanted, verdict.norm.root, 0), verdict.norm.unit)
-            rows = {path: select(wanted, x, 0) for path, x in verdict.row_norms.items()}
-            return Gradients(unscale(leaves, scale, wanted), norm, rows)
-
-        updates, master_state = masters.update(
-            gradients, extra, state.master_state, params, run, seldom=accumulates
-        )
-        scale_state = state.scale_state
-        if scaler is not None:  # given no gradients, it only moves the scale
-            _, moved = scaler.update((), scale_state, (), found_overflow=verdict.overflow)
-            scale_state = select(call.moves_scale, moved, scale_state)
-        old_record = overflow.Record(
-            state.skipped_total, state.skipped_in_a_row, state.skipped_leaves
-        )
-        record = overflow.record(old_record, verdict, call)
-        if not skip_nonfinite:
-            record = record._replace(nonfinite_leaves=verdict.nonfinite_leaves)
-        norm = overflow.reported_norm(verdict, axis_name)
-        return updates, state_class(master_state, scale_state, window, norm, *record)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    wrapper = _Wrapper(
+        masters,
+        scaler,
+        checks.count("accumulate", checks.static("accumulate", accumulate, 1)),
+        bool(weighted),
+        accumulation.checked_dtype(accumulator_dtype),
+        axis_name,
+        skip_nonfinite,
+    )
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)

@@ -15,12 +15,6 @@ Moving = tuple[int, ...]  # the positions of the operands that a derivative is t
 CLOSURES = "scan", "checkpoint"
 
 
-def scan(equation: Equation, body: Callable, carry: Sequence[Any], stacks: Any) -> Any:
-    """`lax.scan`, with the length and the direction of the equation."""
-    options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-    return jax.lax.scan(body, carry, stacks, **options)
-
-
 def rebuilt(
     equation: Equation, operands: Sequence[Any], functions: Sequence[Callable], **changes: Any
 ) -> list[Any]:
@@ -37,7 +31,8 @@ def rebuilt(
             return results[:count], results[count:]
 
         start, stacks = operands[constants : constants + count], operands[constants + count :]
-        carry, stacked = scan(equation, body, list(start), list(stacks))
+        options = {name: given[name] for name in ("length", "reverse", "unroll")}
+        carry, stacked = jax.lax.scan(body, list(start), list(stacks), **options)
         return [*carry, *stacked]
     if kind == "shard_map":
         mapped = jax.shard_map(

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from optax_mp._programs import jaxprs
 from optax_mp._programs.jaxprs import Atom, Equation, Program
@@ -176,7 +176,7 @@ class Call:
         self.values.update(zip(jaxpr.invars, self.inputs))
         self.nodes: list[Node] = []
         self.own: dict[int, Node] = {}
-        self.inner: dict[int, Sequence[Self]] = {}
+        self.inner: dict[int, Sequence[Any]] = {}
         for position, equation in enumerate(jaxpr.eqns):
             self.values.update(zip(equation.outvars, self._add(position, equation)))
         self.outputs = self._read(jaxpr.outvars)
@@ -219,12 +219,12 @@ class Call:
         ]
         return node.results
 
-    def _enter(self, node: Node, programs: Sequence[Program]) -> tuple[list[Self], list[Any]]:
+    def _enter(self, node: Node, programs: Sequence[Program]) -> tuple[list["Call"], list[Any]]:
         """The calls that `node` makes, and for each of its results the values that it may be."""
         site = node.site._replace(trips=self.site.trips * jaxprs.trips(node.equation))
         kind, operands = node.kind, node.operands
 
-        def call(program: Program, shared: Sequence[Value], passed: Sequence[Value]) -> Self:
+        def call(program: Program, shared: Sequence[Value], passed: Sequence[Value]) -> Call:
             variables = jaxprs.bare(program).invars[len(shared) :]
             inputs = [*shared, *(Value(var.aval, [x]) for var, x in zip(variables, passed))]
             return type(self)(program, inputs, site, self._inlines)
@@ -272,7 +272,8 @@ class Call:
     @functools.cached_property
     def readers(self) -> dict[Value, list[Node]]:
         """For each value, those of `nodes` that read it, and that a result or an effect needs."""
-        needed, found = set(self.outputs), collections.defaultdict(list)
+        needed = set(self.outputs)
+        found: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in reversed(self.nodes):
             if node.has_effects or not needed.isdisjoint(node.results):
                 needed.update(node.operands)

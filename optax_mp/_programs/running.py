@@ -1,13 +1,15 @@
 """Running a call of the graph again, with tasks that have taken over some of its results."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Call, Node, Value, in_order
 
 
-class Task(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Task:
     """It runs in place of the nodes whose results it gives."""
 
     operands: Sequence[Value]
@@ -15,17 +17,14 @@ class Task(NamedTuple):
     run: Callable[[list[Any]], list[Any]]
     after: Node | None = None
 
-    __hash__, __eq__ = object.__hash__, object.__eq__
-
 
 class Schedule:
     """The nodes and the tasks that some values need, in any order that their operands allow."""
 
     def __init__(self, call: Call, tasks: Iterable[Task] = ()) -> None:
         self.call = call
-        self._makers: dict[Value, Any] = {
-            x: task for task in (*call.nodes, *tasks) for x in task.results
-        }
+        every: list[Node | Task] = [*call.nodes, *tasks]
+        self._makers = {x: task for task in every for x in task.results}
 
     def _task_of(self, node: Node) -> Any:
         return self._makers[node.results[0]] if node.results else node

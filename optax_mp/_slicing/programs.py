@@ -46,7 +46,7 @@ class Sliced:
         return all(given[position] in (None, cut) for position, cut in self.input_cuts.items())
 
     def __call__(self, inputs: Sequence, given: Sequence[Cut | None], rows: Any) -> list[Any]:
-        values = {Slice(*x): array for *x, array in zip(self._call.inputs, given, inputs)}
+        values = dict(zip(map(Slice, self._call.inputs, given), inputs))
         others = [x for x in self._reads if x not in values]
         whole = dict(zip(self._call.inputs, inputs))
         for x, array in zip(

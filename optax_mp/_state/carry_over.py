@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_mp._core import checks, search, wiring
 from optax_mp._core.dtypes import is_inexact
+from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.state_arrays import (
     Compact,
@@ -25,9 +27,9 @@ from optax_mp._core.trees import Leaves, PyTree, by_path, replace
 from optax_mp._core.updates import trainable
 from optax_mp._core.warn import warn
 from optax_mp._formats import masters
-from optax_mp._state import pairing
+from optax_mp._state import optax_states, pairing
 from optax_mp._state.matching import optimized_part
-from optax_mp._state.optax_states import adapter, looks_like_adamax
+from optax_mp._state.optax_states import adapter
 from optax_mp._state.weights import masters_of
 
 
@@ -67,13 +69,18 @@ class _Carrier:
     weights: Leaves
     masters: Leaves
     is_substate: Callable[[Any], bool]
+    same_moments: bool
 
     def __post_init__(self) -> None:
         shapes = {path: x.shape for path, x in self.weights.items()}
         self.surviving = {p for p, x in self.old_weights.items() if shapes.get(p) == x.shape}
         self.same_tree = len(self.surviving) == len(self.old_weights) == len(self.weights)
 
-    def fill(self, substate: Any, counterpart: Any, sources: list[Any]) -> Any:
+    def fill(
+        self, new: pairing.Substate, substate: Any, counterpart: Any, sources: list[Any]
+    ) -> Any:
+        for source in () if self.same_moments else sources:
+            optax_states.check_meaning(source, substate, len(new.neighbours))
         if counterpart is not None and isinstance(substate, Continuing):
             substate.check_continues(counterpart)
         substate = with_arrays(substate, self._from_masters)
@@ -82,6 +89,10 @@ class _Carrier:
         for source in sources:
             if adapter(substate) is substate and adapter(source) is source:
                 substate = self._copy_fields(substate, source, with_scalars=source is counterpart)
+        if counterpart is not None and optax_states.has_one_count(counterpart):
+            steps = unboxed(substate.count)
+            ages = {p: steps * (p in self.surviving) for p in trainable(substate.mu)}
+            optax_states.check_ages(substate, steps, ages)
         return substate
 
     def _from_masters(self, held: StateArray) -> Any:
@@ -103,14 +114,9 @@ class _Carrier:
         steps, leaves = adapter(substate).to_plain(self.weights)
         for source in sources:
             steps, old = adapter(source).to_plain(self.old_weights)
-            if type(source) is not type(substate) and looks_like_adamax(source):
-                raise ValueError(
-                    "The old moments look like Adamax's, which mean something else than Adam's. "
-                    "Go on from a fresh state, with the weights loaded by "
-                    "optax_mp.with_master_params. If they are Adam's after all, carry them over to "
-                    "optax's own Adam, which takes them as they are."
-                )
             leaves |= {p: x for p, x in old.items() if p in leaves and p in self.surviving}
+        if isinstance(substate, optax.ScaleByAdamState):
+            optax_states.check_ages(substate, steps, {path: x.age for path, x in leaves.items()})
         return _refilled(substate, adapter(substate).from_plain(self.weights, Plain(steps, leaves)))
 
     def own_arrays(self, substate: Any) -> dict[str, Any]:
@@ -176,7 +182,14 @@ def _checked_state(name: str, state: Any, params: PyTree) -> PyTree:
         raise TypeError(f"{name}: {error}") from None
 
 
-def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: PyTree) -> Any:
+def carry_over(
+    old_state: Any,
+    old_params: PyTree,
+    new_state: Any,
+    new_params: PyTree,
+    *,
+    same_moments: bool = False,
+) -> Any:
     """Fills a fresh optimizer state from an old one, after the parameters or the optimizer changed.
 
     It carries the loss scale, the counts and schedules, and the masters, moments and averages of
@@ -191,6 +204,8 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
         new_state: A fresh state of the new optimizer, made from `new_params`.
         new_params: The parameters from now on. A master is taken over only where the new weight
             is still its rounding.
+        same_moments: Confirms that both optimizers mean the same by their moments, where their
+            states can't tell: `optax.adam` and `optax.adamax` have one class of state.
 
     Returns:
         A state like `new_state`, to go on with.
@@ -208,10 +223,12 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
     old_weights = trainable(optimized_part(old, old_params))
     weights = trainable(optimized_part(new, new_params))
     is_substate = pairing.substate_test([old, new], [old_params, new_params])
-    carrier = _Carrier(old_weights, weights, masters_of(old, old_weights), is_substate)
+    carrier = _Carrier(
+        old_weights, weights, masters_of(old, old_weights), is_substate, same_moments
+    )
     old_substates = pairing.substates_of(old, old_weights, is_substate)
     new_substates = pairing.substates_of(new, weights, is_substate)
-    counterparts = iter(pairing.counterparts(old_substates, new_substates))
+    pairs = zip(new_substates, pairing.counterparts(old_substates, new_substates))
     families = {substate.family for substate in new_substates}
     for substate in old_substates:
         if substate.family not in families:
@@ -220,9 +237,9 @@ def carry_over(old_state: Any, old_params: PyTree, new_state: Any, new_params: P
     def carry(substate: Any) -> Any:
         if not is_substate(substate):
             return substate
-        counterpart = next(counterparts)
+        own, counterpart = next(pairs)
         sources = pairing.sources(counterpart, old_substates)
-        return carrier.fill(substate, counterpart and counterpart.state, sources)
+        return carrier.fill(own, substate, counterpart and counterpart.state, sources)
 
     filled = search.map_records(carry, _expanded(new_state))
     return _refilled(new_state, filled)

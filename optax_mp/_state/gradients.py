@@ -1,5 +1,6 @@
 """`value_and_grad`: JAX's, with the loss scale of an optimizer state on the derivative."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -11,18 +12,60 @@ import jax.numpy as jnp
 from optax_mp._core import nnx
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.warn import quietly
+from optax_mp._programs import jaxprs
+from optax_mp._programs.tracing import tracing
 from optax_mp._state import scaling
 from optax_mp._state.reading import checked_state, loss_scale
+
+_NO_SCALER = (
+    "but the optimizer has no loss scaler, so gradients below 3e-8 would become zero. Pass "
+    "loss_scale=optax_mp.dynamic_loss_scale() to mixed_precision, or use bfloat16."
+)
 
 
 def _refuse_float16(weights: PyTree) -> None:
     for path, leaf in by_path(weights).items():
         if getattr(leaf, "dtype", None) == jnp.float16:
-            raise ValueError(
-                f"The weight {path!r} is float16, but the optimizer has no loss scaler, so "
-                "gradients below 3e-8 would become zero. Pass "
-                "loss_scale=optax_mp.dynamic_loss_scale() to mixed_precision, or use bfloat16."
-            )
+            raise ValueError(f"The weight {path!r} is float16, {_NO_SCALER}")
+
+
+def _refuse_float16_matmuls(program: jaxprs.Program) -> None:
+    for equation in jaxprs.equations(program):
+        # In a derivative, a custom rule is one equation that may hide a matmul.
+        is_matmul = jaxprs.name(equation) in (*jaxprs.MATMULS, "custom_lin")
+        if is_matmul and any(jaxprs.dtype_of(x) == jnp.float16 for x in equation.invars):
+            line = jaxprs.source_line(equation)
+            raise ValueError(f"The matmul at {line} runs in float16, {_NO_SCALER}")
+        for inner in jaxprs.inner_programs(equation):
+            _refuse_float16_matmuls(inner)
+
+
+def _of_trees(fn: Callable, trees: Sequence[PyTree], has_scaler: bool) -> tuple[Any, Any]:
+    """`jax.value_and_grad` with `has_aux`, in its two halves, to look at the derivative between."""
+    value, pull_back, aux = jax.vjp(fn, *trees, has_aux=True)
+    if value.shape:
+        raise TypeError(f"The loss must be a scalar, but has shape {value.shape}. Take its mean.")
+    if not has_scaler:
+        _refuse_float16_matmuls(jaxprs.linear_program(pull_back))
+    return (value, aux), pull_back(jnp.ones_like(value))
+
+
+def _of_objects(fn: Callable, args: Sequence[Any], count: int, state: Any, has_scaler: bool) -> Any:
+    """The same by NNX, for the first `count` arguments. It hides the derivative's program."""
+    if not has_scaler:
+        # Outside `jit` a loss may branch on a value, and then can't be looked at.
+        needs_values = jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError
+        with (
+            contextlib.suppress(*needs_values),
+            quietly(),
+            tracing(fn, tuple(args), {}, upcast=False) as traced,
+        ):
+            _refuse_float16_matmuls(traced.program)
+    flax = nnx.imported()
+    trained = state.wrt if nnx.is_optimizer(state) else flax.Param
+    by = [flax.DiffState(i, trained) if nnx.is_mutable(args[i]) else i for i in range(count)]
+    return flax.value_and_grad(fn, argnums=tuple(by), has_aux=True)(*args)
 
 
 def _floating_part(tree: PyTree) -> PyTree:
@@ -51,7 +94,7 @@ def value_and_grad(
 
     The value is the true loss, and the gradients are what the optimizer's `update` expects. Without
     a scaler the scale is 1, so one train step serves every dtype. It raises if the optimizer is
-    wired wrongly, if float16 weights have no scaler, or if `fn` scales the loss itself.
+    wired wrongly, if float16 weights or matmuls have no scaler, or if `fn` scales the loss itself.
 
     Args:
         fn: The loss function. Its arguments may be trees, or NNX or Equinox models.
@@ -99,15 +142,11 @@ def value_and_grad(
             loss, aux = result if has_aux else (result, None)
             return scaling.with_scaled_gradient(loss, scale), aux
 
-        by: list[Any] = list(range(len(chosen)))
-        differentiate: Callable = jax.value_and_grad
         if objects or any(map(nnx.is_mutable, parts)):
-            flax = nnx.imported()
-            trained = state.wrt if nnx.is_optimizer(state) else flax.Param
-            by = [flax.DiffState(i, trained) if nnx.is_mutable(parts[i]) else i for i in by]
-            differentiate = flax.value_and_grad
-        run = differentiate(scaled, argnums=tuple(by), has_aux=True)
-        (value, aux), grads = run(*parts, *(given[key] for key in objects))
+            passed = [*parts, *(given[key] for key in objects)]
+            (value, aux), grads = _of_objects(scaled, passed, len(parts), state, scale is not None)
+        else:
+            (value, aux), grads = _of_trees(scaled, parts, scale is not None)
         return (value, aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
 
     return value_and_grad_fn

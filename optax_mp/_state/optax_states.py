@@ -1,8 +1,9 @@
-"""Adapters for the states of optax's Adam and Lion, so that a run can move to ours and back."""
+"""The states of optax's Adam and Lion: how a run moves to ours and back, and when it can't."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_mp._core.fields import unboxed
@@ -50,7 +51,7 @@ def adapter(state: Any) -> Any:
     return _ADAPTERS[type(state)](state) if type(state) in _ADAPTERS else state
 
 
-def looks_like_adamax(state: Any) -> bool:
+def _looks_like_adamax(state: Any) -> bool:
     """Adamax has Adam's class, but keeps the greatest |gradient| where Adam keeps the mean square.
 
     That field then bounds the first moment closely, and read as Adam's gives steps far from one.
@@ -67,3 +68,52 @@ def looks_like_adamax(state: Any) -> bool:
         correction = (1 - 0.999 ** int(age)) ** 0.5 / (1 - 0.9 ** int(age))
         step = max(step, float((size / jnp.sqrt(second)).max()) * correction)
     return bound > 0.05 and not 0.1 < step < 10
+
+
+def check_meaning(old: Any, new: Any, links_of_new: int) -> None:
+    """Raises unless it is known that `new` means by its moments what `old` does.
+
+    Only the way between our Adam and `optax.adamw`, which has three links, needs no confirming.
+    """
+    old_is_optax, new_is_optax = (isinstance(x, optax.ScaleByAdamState) for x in (old, new))
+    if _looks_like_adamax(old) and not new_is_optax:
+        cause = "The old moments look like Adamax's, which mean something else than Adam's."
+    elif new_is_optax and (old_is_optax or links_of_new != 3):
+        cause = (
+            "optax's Adam and Adamax have one class of state, and mean different things by it: "
+            "one's moments can make the other step by a thousand times the rate."
+        )
+    else:
+        return
+    raise ValueError(
+        f"{cause} If both optimizers are an Adam, or both an Adamax, pass same_moments=True. "
+        "Otherwise go on from a fresh state, with the weights loaded by "
+        "optax_mp.with_master_params."
+    )
+
+
+def has_one_count(state: Any) -> bool:
+    """Whether it is another of optax's kin of Adam, with one bias correction for all leaves."""
+    is_of_optax = type(state).__module__.startswith("optax.") and adapter(state) is state
+    return is_of_optax and {"count", "mu", "nu"} <= set(state._fields)
+
+
+def _overshoot(steps: int, age: int) -> float:
+    """The most by which a steady step is too long, if moments of that age count as `steps` old."""
+    later = np.unique(np.geomspace(1, 1e4).astype(int))
+
+    def gain(count: int) -> np.ndarray:  # at the usual decay rates
+        return np.sqrt(1 - 0.999 ** (count + later)) / (1 - 0.9 ** (count + later))
+
+    return float((gain(steps) / gain(age)).max())
+
+
+def check_ages(state: Any, steps: Any, ages: dict[str, Any]) -> None:
+    for path, age in ages.items():
+        if (factor := _overshoot(int(steps), int(age))) > 1.1:
+            raise ValueError(
+                f"The moments of {path!r} are {age} steps old, but optax's {type(state).__name__} "
+                f"has one count for all leaves, now {steps}. That leaf would step by up to "
+                f"{factor:.1f} times the rate. Use optax_mp.adamw, which corrects each leaf alone, "
+                "or give the new leaves a group of their own with optax.partition."
+            )

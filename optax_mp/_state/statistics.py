@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_mp._clipping.limits import ClipState
-from optax_mp._core import search
+from optax_mp._core import links, search
 from optax_mp._core.dtypes import is_traced
 from optax_mp._core.enclosing import bare_scalers
 from optax_mp._core.fields import unboxed
@@ -52,6 +53,15 @@ def skips(state: PyTree) -> Skips | None:
     return Skips(*(functools.reduce(jnp.maximum, column) for column in zip(*each)))
 
 
+def _skips_by_optax(state: PyTree, overflows: Skips) -> Skips:
+    """Behind a bare scaler, optax's optimizers step on zeros, unless `apply_if_finite` sees NaN."""
+    last = (links.after_the_scaler(links.of_chain(state)) or [None])[-1]
+    if not isinstance(last, optax.ApplyIfFiniteState):
+        return Skips(*map(jnp.zeros_like, overflows))
+    total, in_a_row = unboxed(last.total_notfinite), unboxed(last.notfinite_count)
+    return Skips(total, in_a_row, in_a_row > 0)
+
+
 def _stepped(wrapper: MixedPrecisionState) -> jax.Array:
     if wrapper.window_state is None:
         return unboxed(wrapper.skipped_in_a_row) == 0
@@ -73,7 +83,9 @@ def stats(state: Any) -> dict[str, jax.Array]:
     Returns:
         A dictionary of scalars, with only the keys that apply. `loss_scale` is the scale for the
         next loss. `skipped`, `skipped_total` and `skipped_in_a_row` count overflows and
-        `skip_step`s. `stepped` tells whether the optimizer inside `mixed_precision` ran.
+        `skip_step`s. Where one of optax's optimizers follows a bare scaler, it steps on zeros, and
+        `overflowed` and `overflowed_total` count those steps. `stepped` tells whether the optimizer
+        inside `mixed_precision` ran.
         `grad_norm` is the unscaled global norm as `mixed_precision` measured it, or else the norm
         of the first clipper's input. With gradient accumulation, `window_grad_norm` is the norm of
         the mean so far. `clipped` tells whether a clipper changed the gradient, and `clipped_total`
@@ -92,9 +104,13 @@ def stats(state: Any) -> dict[str, jax.Array]:
     if (scale := loss_scale(state)) is not None:
         found["loss_scale"] = scale
     if (counts := skips(state)) is not None:
-        found["skipped"] = counts.last
-        found["skipped_total"] = counts.total
-        found["skipped_in_a_row"] = counts.in_a_row
+        skipped = counts
+        if bare_scalers(state) and not links.skips_exactly(state):
+            found["overflowed"], found["overflowed_total"] = counts.last, counts.total
+            skipped = _skips_by_optax(state, counts)
+        found["skipped"] = skipped.last
+        found["skipped_total"] = skipped.total
+        found["skipped_in_a_row"] = skipped.in_a_row
     if wrappers:
         found["stepped"] = _any(map(_stepped, wrappers))
         found["grad_norm"] = functools.reduce(jnp.hypot, [unboxed(x.grad_norm) for x in wrappers])

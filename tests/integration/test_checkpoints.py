@@ -73,7 +73,9 @@ def test_committed_checkpoints_open_whole_and_mean_the_same(kind, open_fixture):
 def test_released_codes_decode_by_the_documented_formula():
     params, state = open_pickle("stochastic-int8", None)
     adam, wide = omp.inner_state(state)[0], optax.scale_by_adam()
-    decoded = omp.carry_over(state, params, wide.init(omp.cast(params, "float32")), params)
+    decoded = omp.carry_over(
+        state, params, wide.init(omp.cast(params, "float32")), params, same_moments=True
+    )
     (arrays,) = adam.by_layout.values()
     scale, low, high = (np.repeat(x, 64, 1)[:, :70] for x in arrays.grids["layer/kernel"])
     low, high = (x.astype(np.int64) << 16 for x in (low, high))

@@ -1,8 +1,10 @@
 """`step_in_backward` and `blockwise` on eight devices."""
 
+import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
@@ -62,3 +64,22 @@ def test_blocks_gather_nothing(mesh, axes):
     assert distance(jax.jit(split)(head, x), jax.jit(plain)(head, x)) < 1e-5
     program = jax.jit(split).lower(head, x).compile().as_text()
     assert not re.findall("all-gather|all-to-all|collective-permute", program)
+
+
+def test_lookups_and_dropout_under_shard_map():
+    head, x = random_tree({"head": (16, 512), "x": (8 * 64, 16)}).values()
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
+
+    def local(head, x):
+        key = jax.random.fold_in(jax.random.key(0), jax.lax.axis_index("x"))
+        logits = jax.nn.log_softmax(x @ head * jax.random.bernoulli(key, 0.9, (64, 512)))
+        return jax.lax.pmean(logits[jnp.arange(64), jnp.arange(64) * 3].mean(), "x")
+
+    def mapped(fn):
+        return jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
+
+    blocks = functools.partial(omp.blockwise, max_bytes=2**14)
+    expected = jax.jit(jax.value_and_grad(mapped(local)))(head, x)
+    for split in map(jax.value_and_grad, (blocks(mapped(local)), mapped(blocks(local)))):
+        assert largest(split, head, x) < 64 * 512
+        assert distance(jax.jit(split)(head, x), expected) < 1e-5

@@ -20,7 +20,7 @@ X = np.random.default_rng(0).normal(size=(32, 8)).astype(np.float32)
 Y = np.tanh(X[:, :4] - X[:, 4:])
 SETUPS = {
     "adamw-float16": (f16, omp.adamw(0.02, pack_below=20), "full"),
-    "muon-bfloat16": (bf16, omp.muon(0.05), "remainder"),
+    "muon-bfloat16": (bf16, omp.muon(0.05, kernel_order="in_out"), "remainder"),
     "int8": (bf16, omp.adamw(0.02, moments="int8", pack_below=20), "stochastic"),
 }
 

@@ -45,7 +45,9 @@ def test_small_factored_stacks_are_converted(open_fixture):
         run(tx, params, [params], state)
     converted = omp.carry_over(state, params, tx.init(params), params)
     plain = optax.scale_by_adam().init(omp.cast(params, f32))
-    new, old = (omp.carry_over(x, params, plain, params) for x in (converted, state))
+    new, old = (
+        omp.carry_over(x, params, plain, params, same_moments=True) for x in (converted, state)
+    )
     for name in ("narrow", "small", "vectors"):  # each row keeps its mean
         np.testing.assert_allclose(new.nu[name].mean(-1), old.nu[name].mean(-1), rtol=1e-4)
     assert distance(new.mu, old.mu) < 0.05  # rounded to 8 bits once more

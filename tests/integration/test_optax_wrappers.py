@@ -43,7 +43,6 @@ def in_float32(tx, gradients=GRADIENTS):
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The group .frozen. looks frozen")
 def test_frozen_leaves(tx, master_bytes):
     expected = in_float32(optax.adamw(0.1)) | {"base": PARAMS["base"].astype(f32)}
     chex.assert_trees_all_close(masters(tx), expected, rtol=1e-5)
@@ -51,8 +50,10 @@ def test_frozen_leaves(tx, master_bytes):
 
 
 def test_a_frozen_group_inside_the_wrapper_draws_a_warning():
-    with pytest.warns(UserWarning, match="'frozen' looks frozen.*outside the wrapper"):
-        omp.mixed_precision(optax.partition({"train": ADAM, "frozen": FREEZE}, LABELS)).init(PARAMS)
+    tx = omp.mixed_precision(optax.partition({"train": ADAM, "frozen": FREEZE}, LABELS))
+    large = PARAMS | random_tree({"base": (512, 512)}, bf16)
+    with pytest.warns(UserWarning, match="such as 'base'.*1 MiB.*outside the wrapper"):
+        jax.eval_shape(tx.update, large, tx.init(large), large)
 
 
 def test_a_group_beside_the_scaler_is_refused_unless_it_is_frozen():

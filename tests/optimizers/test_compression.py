@@ -81,7 +81,10 @@ def test_a_run_moves_in_and_out_and_the_report_counts_it(inner):
     params, state = run(inner, PARAMS, gradients[:2])
     for tx, part in ((compact, gradients[2:4]), (inner, gradients[4:])):
         params, state = run(
-            tx, params, part, omp.carry_over(state, params, tx.init(params), params)
+            tx,
+            params,
+            part,
+            omp.carry_over(state, params, tx.init(params), params, same_moments=True),
         )
     assert distance(params, run(inner, PARAMS, gradients)[0]) < 2e-3
     assert omp.memory_report(compact, PARAMS).moments == 4 * 16 * 24
@@ -128,3 +131,15 @@ def test_a_state_that_is_in_bfloat16_already_stays_as_it_is():
     lion, weights = omp.lion(0.1, moments="bfloat16"), jnp.linspace(1, 2, 64)
     params, state = run(omp.compress_state(lion), weights, stream(weights, 3))
     assert_same_bits((params, state.inner_state), run(lion, weights, stream(weights, 3)))
+
+
+@pytest.mark.parametrize(
+    "around", [lambda x: optax.apply_if_finite(x, 9), lambda x: optax.MultiSteps(x, 2)]
+)
+def test_differences_inside_a_branch_are_found(around):
+    inner, weights = around(optax.rmsprop(1e-3, centered=True)), jnp.linspace(1, 2, 64)
+    actual, expected = (
+        run(x, weights, [weights] * 200) for x in (omp.compress_state(inner), inner)
+    )
+    assert optax.tree.get(actual[1], "mu").dtype == optax.tree.get(actual[1], "nu").dtype == f32
+    np.testing.assert_allclose(actual[0], expected[0], rtol=0.05)

@@ -152,7 +152,7 @@ def test_carries_over_from_adam_and_back():
     gradients = [{"a": arr(sizes * np.sign(x["a"]))} for x in stream(params, 5)]
     _, state = run(adam, params, gradients)
     factored = omp.carry_over(state, params, DIRECTION.init(params), params)
-    back = omp.carry_over(factored, params, adam.init(params), params)
+    back = omp.carry_over(factored, params, adam.init(params), params, same_moments=True)
     assert back.count == 5
     chex.assert_trees_all_close(back.nu, state.nu, rtol=1e-5)
     assert distance(back.mu, state.mu) < 0.06
@@ -206,3 +206,27 @@ def test_columns_that_grow_after_a_carry_over_step_as_without_one(old):
 def test_huge_gradients_take_a_step_of_one(size, each_platform):
     steps = rms_steps(omp.scale_by_adam(moments="factored"), jnp.full((3, 256, 512), size))
     np.testing.assert_allclose(steps, 1, rtol=0.1)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_layers_along_any_axis_get_factors_of_their_own(axis, each_platform):
+    """Each layer's gradient has rank one, so its second moment factors exactly."""
+    rng = np.random.default_rng(0)
+    layers = np.exp(rng.normal(size=(3, 64, 1))) * np.exp(rng.normal(size=(3, 1, 128)))
+    grads = {"layers": jnp.float32(np.moveaxis(layers, 0, axis))}
+    options = dict(moments="factored", stacked={"layers": (axis,)})
+    tx = omp.mixed_precision(omp.scale_by_adam(**options))
+    np.testing.assert_allclose(tx.update(grads, tx.init(grads), grads)[0]["layers"], 1, rtol=1e-4)
+    assert omp.layout(grads, **options).stats()["variance_bytes"] == 4 * 3 * (64 + 128)
+
+
+def test_a_state_for_other_stacks_is_refused_until_it_is_carried_over():
+    params, tx = (
+        {"w": jnp.ones((64, 3, 128))},
+        omp.scale_by_adam(moments="factored", stacked={"w": (1,)}),
+    )
+    _, state = run(DIRECTION, params, [params])
+    with pytest.raises(ValueError, match=r"another stacked=.*carry_over"):
+        tx.update(params, state)
+    updates, _ = tx.update(params, omp.carry_over(state, params, tx.init(params), params))
+    np.testing.assert_allclose(updates["w"], 1, rtol=0.1)

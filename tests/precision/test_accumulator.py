@@ -76,4 +76,4 @@ def test_micro_batches_of_zeros_draw_other_noise_in_each_step(counts_steps):
         lambda s, g: tx.update(g, s, params)[::-1], tx.init(params), gradients
     )
     errors = np.float64(updates[63::64]) * 64 / first - 1
-    assert np.sqrt(np.mean(errors.mean(0) ** 2)) < 0.002
+    assert np.sqrt(np.mean(errors.mean(0) ** 2)) < 0.0012

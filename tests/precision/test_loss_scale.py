@@ -54,7 +54,7 @@ def test_stops_at_min_scale_and_recovers(sgd_with, floor):
     weights, state = run(tx, ONE, [arr([NAN])] * 170 + [arr([floor])])
     np.testing.assert_allclose(weights, 0.9)
     stats = omp.stats(state)
-    assert (stats["loss_scale"], stats["skipped_total"], stats["skipped_in_a_row"]) == (
+    assert (stats["loss_scale"], stats["overflowed_total"], stats["skipped_in_a_row"]) == (
         floor,
         170,
         0,
@@ -65,7 +65,7 @@ def test_found_overflow_counts_in_addition(sgd_with):
     tx = sgd_with(omp.dynamic_loss_scale(8))
     for grad, flag, skipped in [(1, True, True), (INF, False, True), (1, False, False)]:
         updates, state = jax.jit(tx.update)(arr([grad]), tx.init(ONE), ONE, found_overflow=flag)
-        assert (omp.stats(state)["skipped"], updates == 0) == (skipped, skipped)
+        assert (omp.stats(state)["overflowed"], updates == 0) == (skipped, skipped)
         assert omp.stats(state)["loss_scale"] == (4 if skipped else 8)
 
 

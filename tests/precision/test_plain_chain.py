@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import INF, apply, assert_same_bits, f16, filled, random_tree, run, stream
+from tests.helpers import INF, apply, assert_same_bits, f16, f32, filled, random_tree, run, stream
 
 PARAMS = random_tree({"bias": (6,), "kernel": (4, 6)}, f16)
 BETWEEN = {
@@ -77,3 +77,66 @@ def test_a_link_under_a_jit_of_its_own_is_refused(jitted):
     tx = optax.chain(*links)
     with pytest.raises(ValueError, match="jit or a condition of its own"):
         tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+
+
+OURS = {
+    "adamw": omp.adamw(0.1),
+    "adamw, int8 and scheduled": omp.adamw(optax.linear_schedule(0.1, 0, 9), moments="int8"),
+    "lion": omp.lion(0.1),
+    "muon": omp.muon(0.1),
+    "compressed": omp.compress_state(optax.adamw(0.1)),
+}
+
+
+@pytest.mark.parametrize("on_overflow", ["zeros", "nan"])
+@pytest.mark.parametrize("name", OURS)
+def test_our_optimizers_skip_with_no_wrapper(name, on_overflow):
+    scaler, start = omp.dynamic_loss_scale(4, on_overflow=on_overflow), omp.cast(PARAMS, f32)
+    tx = optax.chain(scaler, omp.clip_by_global_norm(1), OURS[name])
+    params, state = run(tx, start, stream(start, 2))
+    after, skipped = run(tx, params, [filled(start, INF)], state)
+    assert_same_bits((after, skipped[1:]), (params, state[1:]))
+    assert (omp.stats(skipped)["skipped"], omp.stats(skipped)["loss_scale"]) == (True, 2)
+    assert (run(tx, after, [start], skipped)[0]["kernel"] != after["kernel"]).all()
+
+
+def test_an_optimizer_of_optaxs_steps_on_zeros_and_stats_says_so():
+    tx = optax.chain(omp.dynamic_loss_scale(1), optax.sgd(1.0, momentum=0.5))
+    params, state = run(tx, jnp.zeros(()), [f32(1), f32(INF)])
+    stats = omp.stats(state)
+    assert (params, stats["overflowed"], stats["skipped"], stats["skipped_total"]) == (
+        -1.5,
+        1,
+        0,
+        0,
+    )
+
+
+def test_a_chain_of_another_library_skips_too():
+    def my_chain(*links):
+        def update(updates, state, params=None):
+            states = []
+            for link, own in zip(links, state):
+                updates, own = link.update(updates, own, params)
+                states.append(own)
+            return updates, tuple(states)
+
+        return optax.GradientTransformation(optax.chain(*links).init, update)
+
+    tx = my_chain(omp.dynamic_loss_scale(1), omp.fp32_master(optax.sgd(1.0, momentum=0.5)))
+    assert run(tx, jnp.zeros((), f16), [f16(1), f16(INF)])[0] == -1
+
+
+def test_a_schedule_around_the_master_is_refused():
+    scheduled = optax.inject_hyperparams(
+        lambda rate: omp.fp32_master(optax.sgd(rate)), hyperparam_dtype=f32
+    )(optax.linear_schedule(1, 0, 9))
+    with pytest.raises(ValueError, match=r"would move on.*inside the wrapper"):
+        run(optax.chain(omp.dynamic_loss_scale(), scheduled), PARAMS, [PARAMS])
+
+
+def test_our_clipper_clips_inside_a_stateless_transformation():
+    clip = omp.clip_by_global_norm(1.0)
+    inside = optax.stateless(lambda grads, _: clip.update(grads, clip.init(grads))[0])
+    tx = optax.chain(omp.dynamic_loss_scale(1), inside, optax.scale(-1))
+    assert run(tx, jnp.zeros(4), [jnp.full(4, 8.0)])[0].tolist() == [-0.5] * 4

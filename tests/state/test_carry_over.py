@@ -118,3 +118,20 @@ def test_through_every_moment_format(factory):
         )
     expected, _ = run(factory(RATE), start, gradients)
     assert distance(vector(params) - vector(start), vector(expected) - vector(start)) < 0.04
+
+
+def test_from_adam_to_adamax_is_refused():
+    params, state = run(optax.adam(0.1), (start := random_tree(SHAPES)), stream(start, 3))
+    with pytest.raises(ValueError, match=r"Adam and Adamax.*same_moments=True"):
+        moved(state, params, optax.adamax(0.1), params)
+    fresh = optax.adam(0.5).init(params)
+    assert_same_bits(omp.carry_over(state, params, fresh, params, same_moments=True), state)
+
+
+@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.adabelief(0.1)])
+def test_a_new_leaf_under_one_count_is_refused(tx):
+    params = random_tree(SHAPES)
+    state = optax.tree.set(run(tx, params, [params])[1], count=jnp.int32(2000))
+    new = params | {"adapter": jnp.ones(3)}
+    with pytest.raises(ValueError, match=r"'adapter'.*up to 6.\d times the rate.*optax_mp.adamw"):
+        omp.carry_over(state, params, tx.init(new), new, same_moments=True)

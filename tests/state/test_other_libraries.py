@@ -40,9 +40,9 @@ STRANGERS = {
 }
 
 
-def moved(state, params, tx, new_params=None):
+def moved(state, params, tx, new_params=None, **options):
     new_params = params if new_params is None else new_params
-    return omp.carry_over(state, params, tx.init(new_params), new_params)
+    return omp.carry_over(state, params, tx.init(new_params), new_params, **options)
 
 
 @pytest.mark.parametrize(("tx", "moments"), STRANGERS.values(), ids=STRANGERS)
@@ -74,7 +74,7 @@ def test_a_flat_state_is_carried_only_to_the_same_parameters():
 def test_parameters_in_a_named_tuple():
     params, tx = Velocity(arr([1, 2], bf16), arr([3], bf16)), omp.mixed_precision(optax.adam(0.1))
     params, state = run(tx, params, stream(params, 2))
-    assert_same_bits(moved(state, params, tx)[0], state[0])
+    assert_same_bits(moved(state, params, tx, same_moments=True)[0], state[0])
 
 
 def test_a_float_never_becomes_a_code():
@@ -107,7 +107,8 @@ def test_a_new_group_warms_up_and_the_old_leaves_go_on(adam):
     tx = optax.partition(
         {"new": adam(WARM_UP), "old": adam(WARM_UP)}, dict(a="old", b="old", c="new")
     )
-    assert counts(moved(after_100_steps(adam(WARM_UP)), PARAMS, tx, grown)) == [0, 0, 100, 100]
+    state = moved(after_100_steps(adam(WARM_UP)), PARAMS, tx, grown, same_moments=True)
+    assert counts(state) == [0, 0, 100, 100]
 
 
 def test_a_new_link_warms_up_wherever_it_stands():

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import bf16, f32, random_tree, run
+from tests.helpers import NAN, bf16, f32, filled, random_tree, run
 
 PARAMS = random_tree({"a": (2,), "b": (3,)}, bf16)
 SGD, SCALER, wrap = optax.sgd(0.1), omp.dynamic_loss_scale(), omp.mixed_precision
@@ -29,6 +29,7 @@ FAULTS = {
         optax.partition({True: SCALED, False: SGD}, ONLY_A),
         optax.masked(SCALED, ONLY_A),
     ],
+    "never backs off": [optax.apply_if_finite(SCALED, 100)],
     "2 loss scalers": [optax.chain(SCALER, SCALED)],
     "2 masters": [optax.chain(optax.masked(wrap(SGD), True), optax.masked(wrap(SGD), True))],
     "around the master wrapper": [optax.contrib.schedule_free(wrap(SGD), 0.1)],
@@ -74,3 +75,32 @@ def test_a_weight_for_a_plain_mean_is_refused():
     tx = wrap(SGD, accumulate=2)
     with pytest.raises(TypeError, match="weighted=True"):
         tx.update(PARAMS, tx.init(PARAMS), PARAMS, weight=3)
+
+
+@pytest.mark.parametrize(
+    ("tx", "cause"),
+    [
+        (optax.chain(optax.add_decayed_weights(0.1, ONLY_A), SCALED), "'a' is changed before"),
+        (optax.partition({True: SCALED, False: optax.scale(-0.1)}, ONLY_A), "'b' passes the loss"),
+        (optax.flatten(SCALED), "flatten lies around"),
+    ],
+)
+def test_a_link_with_no_state_is_not_taken_for_frozen(tx, cause):
+    with pytest.raises(ValueError, match=cause):
+        run(tx, PARAMS, [PARAMS])
+
+
+def test_a_nan_in_a_frozen_gradient_is_no_overflow():
+    tx = wrap(optax.chain(optax.freeze({"a": False, "b": True}), optax.sgd(0.5)))
+    start = filled(PARAMS, 1)
+    params, _ = run(tx, start, [start | {"b": filled(start["b"], NAN)}])
+    assert (params["a"].tolist(), params["b"].tolist()) == ([0.5] * 2, [1] * 3)
+
+
+@pytest.mark.parametrize("tx", [SGD, wrap(SGD)])
+def test_float16_matmuls_with_no_scaler_are_refused(tx):
+    weights = random_tree({"w": (32, 32)})
+    loss = omp.autocast(lambda p: 1e-6 * (p["w"] @ p["w"].T).mean(), "float16")
+    with pytest.raises(ValueError, match="dynamic_loss_scale"):
+        omp.value_and_grad(loss, tx.init(weights))(weights)
+    assert omp.value_and_grad(loss, SCALED.init(weights))(weights)[1]["w"].any()

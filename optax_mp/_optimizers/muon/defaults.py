@@ -5,6 +5,7 @@ import functools
 import re
 
 from optax_mp._numerics.matrix_axes import MatrixAxes
+from optax_mp._optimizers.muon.orientation import last_two
 
 
 class Shapes(dict[str, tuple[int, ...]]):
@@ -31,11 +32,6 @@ def why_adamw(path: str, shape: tuple[int, ...]) -> str | None:
     if names[-1] in ("bias", "scale"):
         return names[-1]
     return "embedding or head" if any(map(_NOT_HIDDEN.fullmatch, names)) else None
-
-
-def last_two(rank: int, out_first: bool) -> MatrixAxes:
-    matrix_axes = MatrixAxes.last_two(rank)
-    return MatrixAxes(matrix_axes.outputs, matrix_axes.inputs) if out_first else matrix_axes
 
 
 def _attention(path: str, shapes: Shapes) -> tuple[MatrixAxes | None, str]:

@@ -16,7 +16,7 @@ _TABLE = re.compile(
 
 class Leaf(NamedTuple):
     shape: tuple[int, ...]
-    stacked: int  # the leading axes that `stacked=` has declared
+    stacked: tuple[int, ...]  # the axes that `stacked=` has declared
     matrix_axes: MatrixAxes | None  # None for AdamW
     kind: str  # what the rules took it for
 
@@ -40,7 +40,7 @@ class Neighbours:
                 self._biases[path.rpartition("/")[0], shape].add(path)
             if leaf.kind == "embedding or head" and len(shape) == 2 and shape[0] != shape[1]:
                 self._table_lengths.add(max(shape))
-            stacked_axes = {*range(leaf.stacked)}
+            stacked_axes = {*leaf.stacked}
             if leaf.matrix_axes is not None:
                 self._sides.update(set(leaf.matrix_axes.sizes(shape)[1:]))
                 stacked_axes.update(leaf.matrix_axes.batch(len(shape)))
@@ -49,8 +49,9 @@ class Neighbours:
 
     def has_stacked_siblings(self, path: str, leaf: Leaf) -> bool:
         top = path.partition("/")[0] if path.count("/") > 1 else None
+        next_axis = min(set(range(len(leaf.shape))) - set(leaf.stacked))
         biases = self._biases[path.rpartition("/")[0], leaf.shape]
-        stacks = self._stacks[top, leaf.shape[: leaf.stacked + 1]]
+        stacks = self._stacks[top, leaf.shape[: next_axis + 1]]
         return any(other != path for other in itertools.chain(biases, stacks))
 
     def is_vocabulary(self, length: int) -> bool:

@@ -8,6 +8,7 @@ import optax
 
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
+from optax_mp._core.stacks import StackedSpec
 from optax_mp._core.trees import PyTree, by_path, map_named
 from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.iteration import Coefficients, Iteration
@@ -18,7 +19,6 @@ from optax_mp._optimizers.muon.routes import (
     Routes,
     RouteSpec,
     SplitSpec,
-    StackedSpec,
     pieces_of,
     refuse_doubts,
 )
@@ -49,7 +49,7 @@ def muon(
     adamw: optax.GradientTransformation | None = None,
     route: RouteSpec = None,
     stacked: StackedSpec = None,
-    kernel_order: str = "in_out",
+    kernel_order: str | None = None,
     split: SplitSpec = None,
     cautious: bool = False,
     weight_decay_mask: Any = None,
@@ -80,10 +80,10 @@ def muon(
             the leaf's path, to "muon", "adamw" or an `optax.contrib.MuonDimensionNumbers`. The
             first match wins. With "muon", the leading axes of a leaf that the defaults don't know
             are a batch.
-        stacked: Maps a regular expression to the number of leading axes that are layers or experts.
-            The default rules judge the other axes.
+        stacked: Maps a regular expression to the axes that are layers or experts: a number of
+            leading ones, or a tuple. The default rules judge the other axes.
         kernel_order: "in_out" as Flax stores kernels, or "out_in" for `(out, in, window...)`, as
-            Equinox and PyTorch do.
+            Equinox and PyTorch do. None is "in_out", but refuses a matrix named `weight`.
         split: Maps a regular expression to the number of equal pieces, or their sizes, to cut a
             fused kernel's output axis into. Each is orthogonalized and scaled as a matrix of its
             own.

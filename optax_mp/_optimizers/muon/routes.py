@@ -1,23 +1,23 @@
 """Which leaves go to Muon, and as what matrix."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from optax.contrib import MuonDimensionNumbers
 
-from optax_mp._core import checks
+from optax_mp._core import checks, stacks
+from optax_mp._core.stacks import Axes, StackedSpec
 from optax_mp._core.tables import PathReport, Table, shape_text
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import trainable
 from optax_mp._numerics.matrix_axes import MatrixAxes
-from optax_mp._optimizers.muon import defaults
+from optax_mp._optimizers.muon import defaults, orientation
 from optax_mp._optimizers.muon.doubts import Doubt, Leaf, Neighbours, doubt
 from optax_mp._optimizers.muon.pieces import Pieces
 
 RouteSpec = Mapping[str, str | MuonDimensionNumbers] | None
-StackedSpec = Mapping[str, int] | None
 SplitSpec = Mapping[str, int | Sequence[int]] | None
 _DOUBTS_SHOWN = 8
 
@@ -94,8 +94,8 @@ def refuse_doubts(routes: Routes) -> None:
         )
 
 
-def _is_count(x: Any, least: int = 1) -> bool:
-    return isinstance(x, int) and not isinstance(x, bool) and x >= least
+def _is_count(x: Any) -> bool:
+    return isinstance(x, int) and not isinstance(x, bool) and x >= 1
 
 
 def _is_split(parts: Any) -> bool:
@@ -106,25 +106,6 @@ def _is_split(parts: Any) -> bool:
 
 def _is_route(choice: Any) -> bool:
     return isinstance(choice, MuonDimensionNumbers) or choice in ("muon", "adamw")
-
-
-def _checked_patterns(
-    name: str, given: Any, accept: Callable[[Any], bool], wanted: str
-) -> dict[str, Any]:
-    if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a mapping from a pattern to {wanted}, but got {given!r}.")
-    for pattern, value in (given or {}).items():
-        checks.matches(name, pattern, ())
-        if not accept(value):
-            raise ValueError(f"{name}[{pattern!r}] must be {wanted}, but got {value!r}.")
-    return dict(given or {})
-
-
-def _first_matches(name: str, spec: dict[str, Any], paths: Collection[str]) -> dict[str, str]:
-    """For each path that has one, the first pattern that matches it."""
-    return {
-        path: pattern for pattern in reversed(spec) for path in checks.matches(name, pattern, paths)
-    }
 
 
 def _named_axes(choice: MuonDimensionNumbers, rank: int) -> MatrixAxes | None:
@@ -139,41 +120,41 @@ class Router(NamedTuple):
     """The checked arguments of `muon_routes`."""
 
     route: dict[str, Any]
-    stacked: dict[str, int]
-    out_first: bool
+    stacked: dict[str, Axes]
+    out_first: bool | None
     split: dict[str, Any]
 
     @classmethod
     def checked(
-        cls, route: RouteSpec, stacked: StackedSpec, kernel_order: str, split: SplitSpec
+        cls, route: RouteSpec, stacked: StackedSpec, kernel_order: str | None, split: SplitSpec
     ) -> "Router":
         return cls(
-            _checked_patterns(
+            checks.patterns(
                 "route",
                 route,
                 _is_route,
                 "'muon', 'adamw' or an optax.contrib.MuonDimensionNumbers",
             ),
-            _checked_patterns(
-                "stacked", stacked, lambda n: _is_count(n, 0), "a number of leading axes"
-            ),
-            checks.choice("kernel_order", kernel_order, ("in_out", "out_in")) == "out_in",
-            _checked_patterns("split", split, _is_split, "a number of pieces, or their sizes"),
+            stacks.checked(stacked),
+            orientation.checked(kernel_order),
+            checks.patterns("split", split, _is_split, "a number of pieces, or their sizes"),
         )
 
     def routes(self, params: PyTree) -> Routes:
         shapes = {path: x.shape for path, x in trainable(params).items()}
-        depths = self._depths(shapes)
-        rest = defaults.Shapes({path: shape[depths[path] :] for path, shape in shapes.items()})
-        routed = _first_matches("route", self.route, shapes)
+        stacked = stacks.axes_of(self.stacked, shapes)
+        rest = defaults.Shapes(
+            {path: stacks.without(x, stacked[path]) for path, x in shapes.items()}
+        )
+        routed = checks.first_matches("route", self.route, shapes)
         leaves = {}
         for path, shape in shapes.items():
             if path in routed:
-                matrix_axes = self._chosen(path, shape, rest, routed[path])
+                matrix_axes = self._chosen(path, shape, stacked[path], rest, routed[path])
                 kind = f"route {routed[path]!r}"
             else:
-                matrix_axes, kind = self._default(path, shape, rest)
-            leaves[path] = Leaf(shape, depths[path], matrix_axes, kind)
+                matrix_axes, kind = self._default(path, shape, stacked[path], rest)
+            leaves[path] = Leaf(shape, stacked[path], matrix_axes, kind)
         cuts = self._cuts(leaves)
         settled = routed.keys() | cuts.keys()
         routes, neighbours = {}, Neighbours(leaves)
@@ -184,45 +165,38 @@ class Router(NamedTuple):
                 else doubt(path, leaf, neighbours)
             )
             routes[path] = Route(leaf.shape, leaf.matrix_axes, leaf.kind, cuts.get(path, ()), sign)
+        named = {p for p, x in routed.items() if isinstance(self.route[x], MuonDimensionNumbers)}
+        matrices = (p for p, x in routes.items() if x.axes and not x.doubt)
+        orientation.refuse_unknown((p for p in matrices if p not in named), self.out_first)
         return Routes(routes)
 
-    def _depths(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:
-        depths = dict.fromkeys(shapes, 0)
-        for path, pattern in _first_matches("stacked", self.stacked, shapes).items():
-            depths[path] = self.stacked[pattern]
-            if depths[path] > len(shapes[path]):
-                raise ValueError(
-                    f"stacked gives {path!r} {depths[path]} leading axes, but its shape is "
-                    f"{shapes[path]}. Narrow the pattern {pattern!r}, or put an entry before it."
-                )
-        return depths
-
     def _default(
-        self, path: str, shape: tuple[int, ...], rest: defaults.Shapes
+        self, path: str, shape: tuple[int, ...], stacked: Axes, rest: defaults.Shapes
     ) -> tuple[MatrixAxes | None, str]:
         if reason := defaults.why_adamw(path, rest[path]):
             return None, reason
-        matrix_axes, kind = defaults.known_axes(path, rest, self.out_first)
+        matrix_axes, kind = defaults.known_axes(path, rest, bool(self.out_first))
         if matrix_axes is None:
             raise ValueError(
                 f"The leaf {path!r} has shape {shape}, which can be read as a matrix in several "
-                "ways. If its first n axes are layers or experts, add stacked={pattern: n}; "
+                "ways. If its first n axes are layers or experts, add stacked={pattern: n}, and "
+                "for layers along the second axis, stacked={pattern: (1,)}; "
                 f"route={{{_only(path)}: 'muon'}} takes its last two axes. For kernels stored as "
                 "(out, in, window…), pass kernel_order='out_in'. Otherwise route it to "
                 "optax.contrib.MuonDimensionNumbers(input_axes, output_axes), or to 'adamw'."
             )
-        return matrix_axes.behind(len(shape) - len(rest[path])), kind
+        return matrix_axes.among(stacked, len(shape)), kind
 
     def _chosen(
-        self, path: str, shape: tuple[int, ...], rest: defaults.Shapes, pattern: str
+        self, path: str, shape: tuple[int, ...], stacked: Axes, rest: defaults.Shapes, pattern: str
     ) -> MatrixAxes | None:
         choice, rank = self.route[pattern], len(rest[path])
         if choice == "adamw":
             return None
         if choice == "muon" and rank >= 2:
-            matrix_axes = defaults.known_axes(path, rest, self.out_first)[0]
-            return (matrix_axes or defaults.last_two(rank, self.out_first)).behind(
-                len(shape) - rank
+            matrix_axes = defaults.known_axes(path, rest, bool(self.out_first))[0]
+            return (matrix_axes or orientation.last_two(rank, bool(self.out_first))).among(
+                stacked, len(shape)
             )
         if choice != "muon" and shape and (matrix_axes := _named_axes(choice, len(shape))):
             return matrix_axes
@@ -236,7 +210,7 @@ class Router(NamedTuple):
         """A pattern may match a kernel's bias too, which AdamW takes whole."""
         cuts = {}
         all_axes = {path: x.matrix_axes for path, x in leaves.items() if x.matrix_axes is not None}
-        for path, pattern in _first_matches("split", self.split, all_axes).items():
+        for path, pattern in checks.first_matches("split", self.split, all_axes).items():
             pieces = Pieces.checked(path, leaves[path].shape, all_axes[path], self.split[pattern])
             cuts[path] = pieces.lengths
         return cuts
@@ -247,7 +221,7 @@ def muon_routes(
     route: RouteSpec = None,
     *,
     stacked: StackedSpec = None,
-    kernel_order: str = "in_out",
+    kernel_order: str | None = None,
     split: SplitSpec = None,
 ) -> Routes:
     """Tells where `muon` sends each leaf, and as what matrix it reads it.
@@ -263,10 +237,10 @@ def muon_routes(
             the leaf's path, to "muon", "adamw" or an `optax.contrib.MuonDimensionNumbers`. The
             first match wins. With "muon", the leading axes of a leaf that the defaults don't know
             are a batch.
-        stacked: Maps a regular expression to the number of leading axes that are layers or experts.
-            The default rules judge the other axes.
+        stacked: Maps a regular expression to the axes that are layers or experts: a number of
+            leading ones, or a tuple. The default rules judge the other axes.
         kernel_order: "in_out" as Flax stores kernels, or "out_in" for `(out, in, window...)`, as
-            Equinox and PyTorch do.
+            Equinox and PyTorch do. None is "in_out", but refuses a matrix named `weight`.
         split: Maps a regular expression to the number of equal pieces, or their sizes, to cut a
             fused kernel's output axis into. Each is orthogonalized and scaled as a matrix of its
             own.

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mp._chains.following import skipping
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, real_dtype
 from optax_mp._core.fields import as_field, field_entries, unboxed
 from optax_mp._core.sharding import placed_like, zeros_beside
-from optax_mp._core.state_arrays import Plain, Role, StateArray, each_leaf
+from optax_mp._core.state_arrays import Kind, Plain, Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree
 from optax_mp._core.updates import as_updates, trainable, upcast_leaves
 from optax_mp._formats.moment_format import MomentumFormat
@@ -24,6 +25,8 @@ from optax_mp._numerics.iteration import Coefficients, Iteration
 from optax_mp._numerics.matrix_axes import MatrixAxes
 from optax_mp._numerics.newton_schulz import orthogonalize_all
 from optax_mp._numerics.norms import safe_sqrt
+from optax_mp._optimizers.muon import orientation
+from optax_mp._optimizers.muon.orientation import last_two
 from optax_mp._optimizers.muon.pieces import Pieces
 
 SHAPE_FACTORS: dict[str, Callable[[int, int], float]] = {
@@ -40,6 +43,9 @@ class MuonState(NamedTuple):
     momenta: PyTree
     momentum_scales: Any  # of the leaves whose momentum is in 8 bits
     unit_moments: Any  # NorMuon's
+
+    def kind(self) -> Kind:
+        return Kind.DIRECTION
 
     def holdings(self) -> list[StateArray]:
         units = each_leaf(Role.MOMENT, field_entries(self.unit_moments))
@@ -130,9 +136,8 @@ class MuonRule(NamedTuple):
     ) -> optax.GradientTransformationExtraArgs:
         def init(params: PyTree) -> MuonState:
             leaves = trainable(params)
-            units = None
+            matrices, units = pieces_of(leaves).items(), None
             if self.normuon:
-                matrices = pieces_of(leaves).items()
                 units = as_field({p: _unit_zeros(leaves[p], x.matrix_axes) for p, x in matrices})
             return MuonState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, self.moments), units)
 
@@ -245,8 +250,9 @@ def scale_by_muon(
     steps: int | None = None,
     coefficients: Coefficients = "keller",
     dtype: jax.typing.DTypeLike | None = None,
+    kernel_order: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Muon's direction (Jordan et al., 2024), for matrices `(..., in, out)`.
+    """Muon's direction (Jordan et al., 2024), for the matrices in each leaf's last two axes.
 
     With `buf = momentum * buf + g`, it is `orthogonalize(g + momentum * buf)` times the shape
     factor, or zero for a matrix whose gradient is zero. Vectors and scalars get the momentum alone.
@@ -267,6 +273,8 @@ def scale_by_muon(
             used for any further steps.
         dtype: The dtype of the inputs of Newton-Schulz's matmuls. None is float32 on a CPU, float16
             on a GPU and bfloat16 on a TPU. float64 and complex matrices keep their own.
+        kernel_order: "in_out" as Flax stores kernels, or "out_in" as Equinox and PyTorch do. None
+            is "in_out", but refuses a matrix named `weight`, which may be either.
 
     Returns:
         An optax gradient transformation, whose state is a `MuonState`. Its updates are in float32,
@@ -284,4 +292,11 @@ def scale_by_muon(
     """
     iteration = Iteration.checked(steps, coefficients, dtype)
     rule = MuonRule.checked(momentum, nesterov, scale, normuon, moments, iteration)
-    return rule.transformation(_last_two)
+    out_first = orientation.checked(kernel_order)
+
+    def pieces_of(leaves: Leaves) -> dict[str, Pieces]:
+        matrices = {path: x.ndim for path, x in leaves.items() if x.ndim >= 2}
+        orientation.refuse_unknown(matrices, out_first)
+        return {path: Pieces(last_two(rank, bool(out_first))) for path, rank in matrices.items()}
+
+    return skipping(rule.transformation(pieces_of), is_whole=False)
