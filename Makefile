@@ -17,7 +17,7 @@ PYTEST := $(RUN) pytest -q -n 2
 QUICKLY := QUICK_CODEGEN=1 $(PYTEST) -m "not usual_codegen"
 ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration/test_devices*.py
 
-OF_EXAMPLES := $(addprefix tests/integration/test_,examples.py finetune.py benchmark_on_a_device.py)
+OF_EXAMPLES := $(addprefix tests/integration/test_,examples.py finetune.py conversations.py benchmark_on_a_device.py)
 
 test: $(VENV)/.has-test
 	$(ON_EIGHT)
@@ -77,6 +77,7 @@ $(COMPILERS)/bin/python:
 models: $(MODELS)/.has-models $(MODELS)-pytorch/.pinned $(MODELS)-trainers/.pinned
 	$(MODELS)/bin/python -m benchmarks.outside $(ARGS)
 	$(MODELS)-pytorch/bin/python -m benchmarks.pytorch
+	$(MODELS)-pytorch/bin/python -m benchmarks.pytorch.families
 	$(MODELS)-pytorch/bin/python -m benchmarks.recipes docs/recipes.md
 	JAX_NUM_CPU_DEVICES=4 $(MODELS)-trainers/bin/python -m benchmarks.recipes docs/trainers.md
 

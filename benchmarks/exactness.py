@@ -53,6 +53,12 @@ def _bits(tree: Any) -> list[bytes]:
     return [np.asarray(x).tobytes() for x in jax.tree.leaves(tree)]
 
 
+def _reference_device() -> jax.Device:
+    """A CPU, unless `JAX_PLATFORMS` has left it out."""
+    platforms = jax.config.jax_platforms
+    return jax.devices("cpu" if not platforms or "cpu" in platforms else None)[0]
+
+
 def _wrapped(mode: Mode) -> optax.GradientTransformation:
     inner = optax.chain(omp.clip_by_global_norm(1.0), mode.inner)
     scaler = omp.dynamic_loss_scale(4)
@@ -88,7 +94,7 @@ class Checks(NamedTuple):
             return harness.applying(tx)(params, state, optax.tree.cast(grads, jnp.float16))
 
         # The CPU's own form of the 8-bit step draws other noise.
-        with jax.default_device(jax.devices("cpu")[0]), simulated_platform(self.platform):
+        with jax.default_device(_reference_device()), simulated_platform(self.platform):
             params = workloads.normal(SHAPES, 0.1, jnp.bfloat16, 0)
             params["bias"] = params["bias"].at[0].set(-0.0)
             good = [workloads.normal(SHAPES, 1.0, jnp.float32, seed) for seed in range(1, 5)]

@@ -1,6 +1,7 @@
 """A run's checkpoints, which only a run with the same settings resumes."""
 
 import json
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,14 @@ class Checkpoints:
         self.steps_done = self._manager.latest_step() or 0
         record = folder / "settings.json"
         if not self.steps_done:
-            record.write_text(json.dumps(settings, indent=2))
-        elif changed := [
-            k for k, x in json.loads(record.read_text()).items() if settings.get(k) != x
-        ]:
+            record.write_text(json.dumps(settings | {"run": uuid.uuid4().hex[:8]}, indent=2))
+        saved = json.loads(record.read_text())
+        if changed := [f"{k}={saved.get(k)}" for k, x in settings.items() if saved.get(k) != x]:
             raise SystemExit(
-                f"{folder} holds a run with another {' and '.join(changed)}. Give the same "
-                "arguments to resume it, or another --output to start anew."
+                f"{folder} holds a run with {' and '.join(changed)}. Give the same arguments to "
+                "resume it, or another --output to start anew."
             )
+        self.run = saved.get("run")  # tells its exports from those of any other
 
     def restore(self, like: Any) -> Any:
         return self._manager.restore(self.steps_done, args=ocp.args.StandardRestore(like))

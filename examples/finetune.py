@@ -1,198 +1,230 @@
-"""Fine-tunes a Llama-family model on a text: all its weights, or with --rank LoRA adapters."""
+"""Fine-tunes a Llama, a Mistral or a Qwen: all its weights, or with --rank LoRA adapters."""
 
 import argparse
 import functools
-import zlib
-from collections.abc import Callable
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from tqdm.auto import tqdm
 
 import optax_mp as omp
-from examples import data, hub, optimizers, options, training
+from examples import conversations, data, hub, optimizers, options, training
 from examples.checkpoints import Checkpoints
 from examples.llama import config as configs
-from examples.llama import files, model, step
-from examples.memory import peak_bytes
+from examples.llama import export, files, model
+from examples.packing import Batch, Batches
 
 MODES = [mode for mode in optimizers.MODES if mode not in ("plain-bfloat16", "float8")]
+SETTINGS = "model", "mode", "rank", "learning_rate", "length", "batch_size", "accumulate", "seed"
+_EVALUATED = 8  # batches
 
 
-class FineTune:
-    def __init__(self, args: argparse.Namespace) -> None:
-        text = data.read_text(args.text)
-        self.args, self.folder = args, hub.locate(args.model)
-        self.config = configs.read(self.folder)
-        self.reader = files.Reader(self.folder, self.config)
-        self._check_arguments()
-        self.tokens = hub.tokenize(self.folder, text)
-        self.corpus = data.Corpus(self.tokens, args.length, args.batch_size)
-        self.held_out = data.Corpus(self.tokens, args.evaluation_length, 1).validation(2)
-        rate = optimizers.schedule(args.learning_rate, args.steps)
-        self.dtype, self.tx = optimizers.setup(args.mode, rate)
-        self.loss = step.loss_function(self.config, self.dtype)
+def loss(config: model.Config, trained: model.Weights, frozen: model.Weights, batch: Batch) -> Any:
+    """The frozen weights are an argument, and get no gradient."""
+    logits = model.logits(config, frozen | trained, batch.tokens, batch.documents)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+    return losses.mean(where=batch.learned)
 
-    def _check_arguments(self) -> None:
-        args, longest = self.args, self.config.max_position_embeddings
-        if max(args.length, args.evaluation_length) > longest:
+
+class Trainer:
+    """The step, which needs no weights to be planned."""
+
+    def __init__(self, args: argparse.Namespace, config: model.Config) -> None:
+        if args.length > config.max_position_embeddings:
             raise SystemExit(
-                f"The model takes {longest} tokens. Lower --length and --evaluation-length."
+                f"The model takes {config.max_position_embeddings} tokens. Lower --length."
             )
-        if self.folder.resolve() in (args.output.resolve(), self.export_folder.resolve()):
-            raise SystemExit(f"The export would overwrite {self.folder}. Give another --output.")
+        self.args, self.config = args, config
+        is_packed = conversations.is_json(args.data, data.read_text(args.data))
+        self.like = Batch.empty(args.batch_size, args.length, is_packed)
+        rate = optimizers.schedule(args.learning_rate, args.steps)
+        window = dict(accumulate=args.accumulate, weighted=True) if args.accumulate > 1 else {}
+        self.dtype, self.tx = optimizers.setup(args.mode, rate, **window)
+        own = functools.partial(loss, config)
+        own = omp.keep_float32(own) if self.dtype == jnp.float32 else own
+        budget = args.memory and 1e9 * args.memory
+        self.step = omp.train_step(own, self.tx, max_memory=budget, attention=args.attention)
+        self.evaluate = jax.jit(omp.autocast(omp.blockwise(own), self.dtype))
 
-    @property
-    def export_folder(self) -> Path:
-        return self.args.output / ("merged" if self.args.rank else "model")
-
-    def _start(self, weights: model.Weights) -> tuple[model.Weights, Any]:
+    def start(self, weights: model.Weights) -> tuple[model.Weights, Any]:
         return omp.cast_and_init(self.tx, weights, self.dtype)
 
-    def _shapes(self) -> tuple[Any, Any, Any]:
+    def extra(self, batch: Batch) -> dict[str, Any]:
+        return {"weight": batch.learned.sum(dtype=np.float32)} if self.args.accumulate > 1 else {}
+
+    def shapes(self) -> tuple[Any, Any, Any]:
         """Of the trained weights, the optimizer's state and the frozen weights."""
         base = {
             k: jax.ShapeDtypeStruct(x, self.dtype) for k, x in model.shapes(self.config).items()
         }
         trained = model.initial_adapters(self.config, self.args.rank) if self.args.rank else base
-        return *jax.eval_shape(self._start, trained), base if self.args.rank else {}
+        return *jax.eval_shape(self.start, trained), base if self.args.rank else {}
 
-    def compile(self) -> Callable:
-        # Adapters' gradients are too small to be worth a second backward pass.
-        fn = step.train_step(self.tx, self.loss, self.args.step_in_backward and not self.args.rank)
-        compiled = (
-            training.jit(fn, donate_argnums=(0, 1))
-            .lower(*self._shapes(), self.corpus.batch(0))
-            .compile()
+    def show_plan(self) -> None:
+        try:
+            plan = self.step.plan(*self.shapes(), self.like, **self.extra(self.like))
+        except ValueError as error:
+            raise SystemExit(f"{error} See --mode, --rank and --length.") from None
+        print(f"Compiled for {jax.devices()[0].device_kind}. {plan}\n", flush=True)
+
+
+class FineTune:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.source = args, hub.locate(args.model)
+        self.reader = files.Reader(self.source, configs.read(self.source))
+        self.trainer, self.tokenizer = Trainer(args, self.reader.config), hub.tokenizer(self.source)
+        if not (rows := conversations.read(args.data, self.tokenizer, args.length)):
+            raise SystemExit(
+                f"{args.data} has no token to learn from. Check it, or raise --length."
+            )
+        trained = [x for index, row in enumerate(rows) if index % 10 != 9 for x in row]
+        held_out = [x for row in rows[9::10] for x in row]
+        self.evaluated = "held-out" if held_out else "training"
+        self.batches = Batches(trained, self.trainer.like, args.seed)
+        self.held_out = Batches(held_out or trained, self.trainer.like)
+
+        settings = {name: getattr(args, name) for name in SETTINGS}
+        settings["data's checksum"] = self.batches.checksum
+        self.checkpoints = Checkpoints(args.output / "checkpoints", settings)
+        if (done := self.checkpoints.steps_done) > args.steps:
+            raise SystemExit(f"This run has taken {done} steps. Give --steps {done} or more.")
+        name, run = "merged" if args.rank else "model", self.checkpoints.run
+        self.of_model = (
+            export.Folder(args.output / name, run) if args.merge or not args.rank else None
         )
-        print(f"The step's compiled peak: {peak_bytes(compiled) / 1e9:.2f} GB", flush=True)
-        return compiled
+        self.of_adapters = export.Folder(args.output, run, "adapter_*") if args.rank else None
+        for folder in filter(None, (self.of_model, self.of_adapters)):
+            folder.check()
 
     def _fresh(self) -> tuple[model.Weights, Any]:
-        if self.args.rank:
-            return self._start(model.initial_adapters(self.config, self.args.rank))
-        # With no masters the low bits have nowhere to go. Under jit, no float32 copy is made.
-        weights = self.reader.read(self.dtype if "stochastic" in self.args.mode else None)
-        return jax.jit(self._start)(weights)
-
-    def _checkpoints(self) -> Checkpoints:
-        names = (
-            "model",
-            "mode",
-            "rank",
-            "steps",
-            "learning_rate",
-            "length",
-            "batch_size",
-            "evaluation_length",
-        )
-        settings = {name: getattr(self.args, name) for name in names}
-        return Checkpoints(
-            self.args.output / "checkpoints", settings | {"text": zlib.crc32(self.tokens)}
-        )
+        args, trainer = self.args, self.trainer
+        if args.rank:
+            return trainer.start(model.initial_adapters(trainer.config, args.rank, args.seed))
+        # With no masters the low bits have nowhere to go. Donated, the weights exist only once.
+        weights = self.reader.read(trainer.dtype if "stochastic" in args.mode else None)
+        with warnings.catch_warnings(action="ignore"):  # of a dtype that no result has
+            return jax.jit(trainer.start, donate_argnums=0)(weights)
 
     def train(self) -> tuple[model.Weights, Any, np.ndarray]:
         """The weights, the state, and the training and held-out losses by step, or NaN."""
-        args, checkpoints = self.args, self._checkpoints()
-        take_step, evaluate = self.compile(), training.jit(self.loss)
-        frozen = self.reader.read(self.dtype) if args.rank else {}
+        args, trainer, checkpoints = self.args, self.trainer, self.checkpoints
+        trainer.show_plan()
+        frozen = self.reader.read(trainer.dtype) if args.rank else {}
         losses = np.full((2, args.steps + 1), np.nan, np.float32)
 
+        def mean(values: list[Any], batches: list[Batch]) -> float:
+            return np.average(values, weights=[x.learned.sum() for x in batches])
+
         def held_out_loss(params: model.Weights) -> float:
-            return np.mean([evaluate(params, frozen, batch) for batch in self.held_out])
+            batches = list(map(self.held_out.batch, range(min(len(self.held_out), _EVALUATED))))
+            return mean([trainer.evaluate(params, frozen, x) for x in batches], batches)
 
         if done := checkpoints.steps_done:
             here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-            like = jax.tree.map(lambda x: x.update(sharding=here), self._shapes()[:2])
-            params, state, losses = checkpoints.restore([*like, losses])
+            like = jax.tree.map(lambda x: x.update(sharding=here), trainer.shapes()[:2])
+            params, state, losses[:, : done + 1] = checkpoints.restore(
+                [*like, losses[:, : done + 1]]
+            )
             print(f"Resumed after step {done}", flush=True)
         else:
             params, state = self._fresh()
             losses[1, 0] = held_out_loss(params)
         steps = range(done + 1, args.steps + 1)
         for index in (bar := tqdm(steps, args.mode, args.steps, initial=done, ncols=100)):
-            params, state, losses[0, index] = take_step(
-                params, state, frozen, self.corpus.batch(index)
-            )
+            numbers = range((index - 1) * args.accumulate, index * args.accumulate)
+            batches, values = list(map(self.batches.batch, numbers)), []
+            for batch in batches:
+                params, state, value = trainer.step(
+                    params, state, frozen, batch, **trainer.extra(batch)
+                )
+                values.append(value)
+            losses[0, index] = mean(values, batches)
             bar.set_postfix_str(f"loss {losses[0, index]:.3f}", refresh=False)
             if index % args.save_every == 0 or index == args.steps:
                 omp.check(state, params)
                 losses[1, index] = held_out_loss(params)
-                checkpoints.save(index, [params, state, losses])
+                checkpoints.save(index, [params, state, losses[:, : index + 1]])
         return params, state, losses
 
     def export(self, params: model.Weights, state: Any) -> None:
-        args = self.args
-
         @functools.partial(jax.jit, static_argnums=2)
         def master(params: model.Weights, state: Any, name: str, layer: int | None) -> jax.Array:
             """Under jit, only this one is ever in float32."""
             whole = omp.master_params(state, params)[name]
             return whole if layer is None else whole[layer]
 
-        fetch = functools.partial(master, params, state)
-        if args.rank:
+        args, fetch = self.args, functools.partial(master, params, state)
+        if self.of_adapters:
             adapters = omp.master_params(state, params)
-            files.export_adapters(adapters, args.model, args.rank, args.output)
+            export.adapters(adapters, args.model, args.rank, self.of_adapters)
             print(f"Adapters: {args.output}")
-            fetch = files.with_adapters(self.reader, adapters)
-        if args.merge or not args.rank:
-            files.export_model(fetch, self.config, self.folder, self.export_folder)
-            print(f"Model: {self.export_folder}")
+            fetch = export.merged(self.reader, adapters)
+        if self.of_model:
+            config = self.reader.config
+            export.whole_model(
+                fetch, config, self.source, self.tokenizer, self.of_model, args.steps
+            )
+            print(f"Model: {self.of_model.path}")
 
-
-def plot(losses: np.ndarray, title: str, path: Path) -> None:
-    figure, axes = training.panels(1)
-    for values, style, label in zip(losses, ("-", "o-"), ("each batch", "held-out text")):
-        (steps,) = np.nonzero(~np.isnan(values))
-        axes.plot(steps, values[steps], style, label=label)
-    axes.set(xlabel="step", ylabel="loss", title=title)
-    axes.legend()
-    training.save(figure, path)
+    def plot(self, losses: np.ndarray) -> None:
+        figure, axes = training.panels(1)
+        for values, style, label in zip(
+            losses, ("-", "o-"), ("each step", f"{self.evaluated} data")
+        ):
+            (steps,) = np.nonzero(~np.isnan(values))
+            axes.plot(steps, values[steps], style, label=label)
+        axes.set(
+            xlabel="step", ylabel="loss", title=f"{Path(self.args.model).name}, {self.args.mode}"
+        )
+        axes.legend()
+        training.save(figure, self.args.plot or self.args.output / "loss.png")
 
 
 def arguments(given: list[str] | None = None) -> argparse.Namespace:
-    parser, default = options.parser(__doc__, steps=30), "default: %(default)s"
+    parser, default = argparse.ArgumentParser(description=__doc__), "default: %(default)s"
     add, positive = parser.add_argument, options.positive
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--data", "--text", type=Path, help="text, JSON or JSONL (default: Python's reference)")
+    add("--steps", type=positive, default=30, help=default)
     add("--rank", type=positive, help="train LoRA adapters of this rank, and freeze the model")
     add("--merge", action="store_true", help="with --rank, also export a whole model")
     add("--mode", choices=MODES, help="default: stochastic+factored, or with --rank full")
-    add("--learning-rate", type=float, help="default: 1e-4, or with --rank 1e-3")
+    add("--learning-rate", type=options.above_zero, help="default: 1e-4, or with --rank 1e-3")
     add("--length", type=positive, default=256, help=default)
     add("--batch-size", type=positive, default=1, help=default)
-    add("--evaluation-length", type=positive, default=1024, help=default)
-    add(
-        "--step-in-backward",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="less memory, more time",
-    )
+    add("--accumulate", type=positive, default=1, help="batches in a step; " + default)
+    add("--seed", type=options.natural, default=0, help=default)
+    add("--memory", type=options.above_zero, help="the step's budget in GB (default: the device's)")
+    add("--attention", choices=["cudnn"], help="a kernel (default: XLA)")
+    add("--dry-run", action="store_true", help="print the step's plan, from the config alone")
     add("--save-every", type=positive, default=10, help="in steps; " + default)
     add("--output", type=Path, help="default: out/finetune, or with --rank out/lora")
     add("--plot", type=Path, help="default: loss.png in the output")
     args = parser.parse_args(given)
+    args.model = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
     args.mode = args.mode or ("full" if args.rank else "stochastic+factored")
-    if args.learning_rate is None:
-        args.learning_rate = 1e-3 if args.rank else 1e-4
-    if not 0 < args.learning_rate < np.inf:
-        parser.error(f"--learning-rate must be positive, but got {args.learning_rate}")
+    args.learning_rate = args.learning_rate or (1e-3 if args.rank else 1e-4)
     args.output = args.output or Path("out/lora" if args.rank else "out/finetune")
     return args
 
 
 def main(given: list[str] | None = None) -> None:
     args = arguments(given)
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # of a GPU; JAX takes 0.75
+    if args.dry_run:
+        return Trainer(args, configs.read(hub.locate(args.model, only_config=True))).show_plan()
     run = FineTune(args)
     params, state, losses = run.train()
-    before, after = losses[1, 0], losses[1, -1]
-    print(
-        f"Held-out loss at {args.evaluation_length} tokens: {before:.4f} before, {after:.4f} after"
-    )
+    print(f"The {run.evaluated} loss: {losses[1, 0]:.4f} before, {losses[1, -1]:.4f} after")
     run.export(params, state)
-    plot(losses, f"{Path(args.model).name}, {args.mode}", args.plot or args.output / "loss.png")
+    run.plot(losses)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """Pretrained models, from a folder or from Hugging Face."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
+import transformers
+from huggingface_hub import snapshot_download
 
 _WANTED = ["*.json", "model*.safetensors", "*.jinja", "tokenizer.model"]
-_NEEDED = "config.json", "model*.safetensors", "tokenizer.json"
+_OTHER_FORMATS = ["*/*.json", "*/*.safetensors"]
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
+def _download(name: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=_WANTED, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
+        )
     except (OSError, ValueError) as error:
         raise SystemExit(
             f"{name} is no folder, and Hugging Face didn't give a model of that name "
@@ -21,25 +23,26 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def locate(name: str) -> Path:
+def locate(name: str, only_config: bool = False) -> Path:
     """The folder `name` or, if there is none, a download of the model with that name."""
-    folder = Path(name)
+    folder, needed = Path(name), ["config.json"]
     if not folder.is_dir():
         if name.startswith((".", "/", "~")) or name.count("/") != 1:
             raise SystemExit(f"There is no folder {name}. Give one, or a name like owner/model.")
-        folder = _download(name)
-    if missing := [pattern for pattern in _NEEDED if not any(folder.glob(pattern))]:
+        folder = _download(name, needed if only_config else _WANTED)
+    needed += [] if only_config else ["model*.safetensors", "tokenizer.json"]
+    if missing := [pattern for pattern in needed if not any(folder.glob(pattern))]:
         raise SystemExit(f"{name} lacks {', '.join(missing)}. Save it with transformers again.")
     return folder
 
 
-def tokenize(folder: Path, text: str) -> np.ndarray:
+def tokenizer(folder: Path) -> Any:
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        return transformers.AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # the library raises no narrower class
-        raise SystemExit(
-            f"Can't read {folder / 'tokenizer.json'}: {error}. Save it again."
-        ) from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return np.array(tokenizer.encode(text).ids, np.int32)
+        cause = " ".join(str(error).split())
+        raise SystemExit(f"Can't read the tokenizer in {folder}: {cause}") from None
+
+
+def tokenize(folder: Path, text: str) -> np.ndarray:
+    return np.array(tokenizer(folder)(text, verbose=False).input_ids, np.int32)

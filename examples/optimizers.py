@@ -22,6 +22,7 @@ ADAM_MODES = (
     "stochastic+int8",
     "stochastic+int8_columns",
     "stochastic+factored",
+    "stochastic+adafactor",
     "plain-bfloat16",
     "float16",
     "float8",
@@ -36,27 +37,34 @@ def schedule(peak: Any, steps: int) -> optax.Schedule:
     return lambda count: peak * shape(count)
 
 
-def setup(mode: str, rate: optax.Schedule) -> tuple[jnp.dtype, optax.GradientTransformation]:
-    """The weights' dtype and the optimizer. The float32 and the plain modes use optax alone."""
+def adafactor(rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """It has no momentum. With steps that don't scale with the weights, it takes Adam's rates."""
+    return optax.adafactor(
+        rate, min_dim_size_to_factor=64, multiply_by_parameter_scale=False, clipping_threshold=None
+    )
+
+
+def setup(
+    mode: str, rate: optax.Schedule, **options: Any
+) -> tuple[jnp.dtype, optax.GradientTransformation]:
+    """The weights' dtype and the optimizer. `options` are for `mixed_precision`.
+
+    Without any, the float32 and the plain modes use optax alone.
+    """
     ours: Callable[..., optax.GradientTransformation] = functools.partial(omp.adamw, rate)
     theirs = optax.adamw(rate)
     if mode in LION_MODES:  # its steps are all of full size, so it takes a smaller rate
         ours = functools.partial(omp.lion, lambda count: rate(count) / 3)
         theirs = optax.lion(lambda count: rate(count) / 3)
+    clip, wrap = omp.clip_by_global_norm(1.0), functools.partial(omp.mixed_precision, **options)
     if mode in ("float16", "float8"):  # both with full masters; float8 is a matter of the loss
         scaler = omp.dynamic_loss_scale(2**12) if mode == "float16" else None
-        tx = omp.mixed_precision(
-            optax.chain(omp.clip_by_global_norm(1.0), ours()), loss_scale=scaler
-        )
+        tx = wrap(optax.chain(clip, ours()), loss_scale=scaler)
         return jnp.dtype(jnp.float16 if scaler else jnp.bfloat16), tx
     master, _, moments = mode.removeprefix("lion:").partition("+")
     if master in ("float32", "plain-bfloat16"):
         tx = optax.chain(optax.clip_by_global_norm(1.0), theirs)
-        return jnp.dtype(master.removeprefix("plain-")), tx
-    step = (
-        omp.compress_state(theirs)
-        if moments == "compressed"
-        else ours(moments=moments or "float32")
-    )
-    inner = optax.chain(omp.clip_by_global_norm(1.0), step)
-    return jnp.dtype(jnp.bfloat16), omp.mixed_precision(inner, master=master)
+        return jnp.dtype(master.removeprefix("plain-")), wrap(tx) if options else tx
+    others = {"compressed": omp.compress_state(theirs), "adafactor": adafactor(rate)}
+    step = others.get(moments) or ours(moments=moments or "float32")
+    return jnp.dtype(jnp.bfloat16), wrap(optax.chain(clip, step), master=master)

@@ -52,8 +52,10 @@ from optax_mp._state.weights import (
     master_params,
     with_master_params,
 )
+from optax_mp._train_step.plans import StepPlan
+from optax_mp._train_step.transform import train_step
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AdamState",
@@ -74,6 +76,7 @@ __all__ = [
     "Routes",
     "SpikeState",
     "StaticScaleState",
+    "StepPlan",
     "TrainingStalled",
     "WeightedWindowState",
     "WindowState",
@@ -118,6 +121,7 @@ __all__ = [
     "stats",
     "step_in_backward",
     "track_ema",
+    "train_step",
     "unscale",
     "value_and_grad",
     "with_master_params",

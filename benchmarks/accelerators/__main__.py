@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.accelerators import (
     autocast,
     blocks,
+    budgets,
     compilers,
     counter,
     device,
@@ -18,6 +19,7 @@ from benchmarks.accelerators import (
     offload,
     plot,
     steps,
+    zoo,
 )
 from benchmarks.accelerators.report import Report
 
@@ -33,13 +35,16 @@ PARTS = {
     "backward-others": in_backward.other_optimizers,
     "backward-fitting": in_backward.largest_model,
     "blocks": blocks.peaks,
-    "finetune": blocks.fine_tune,
+    "zoo": zoo.table,
+    "zoo-targets": zoo.targets,
+    "head": blocks.sharded_head,
+    "budgets": budgets.plans,
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,
     "layouts": layouts.estimates,
     "cache": autocast.cache_in_place,
-    "cudnn": autocast.cudnn_attention,
+    "cudnn": blocks.cudnn,
     "recompute": autocast.recomputation,
     "sums": autocast.sums_across_devices,
     "float8": float8.routes,

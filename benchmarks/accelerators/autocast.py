@@ -63,22 +63,6 @@ def cache_in_place(report: Report) -> None:
     print(f"\n{report.platform}: a decoding step's temporaries are {cell} times its cache")
 
 
-def cudnn_attention(report: Report) -> None:
-    """The manual's recipe, lowered. Compiling cuDNN's own kernels takes a device."""
-    if not report.on_gpu:
-        return
-
-    def loss(x: jax.Array, w: jax.Array) -> jax.Array:
-        heads = (x @ w).reshape(4, 1024, 8, 128).astype(jnp.bfloat16)
-        mixed = jax.nn.dot_product_attention(*[heads] * 3, is_causal=True, implementation="cudnn")
-        return jnp.tanh(mixed.astype(x.dtype).reshape(x.shape) @ w).sum()
-
-    operands = abstract({"x": (4, 1024, 1024), "w": (1024, 1024)}, jnp.bfloat16).values()
-    calls = compilers.cudnn_calls(jax.grad(omp.autocast(loss), (0, 1)), *operands)
-    print(f"\nH100: attention under autocast calls {calls}")
-    report.holds("cuDNN's attention doesn't run in both passes", len(calls) == 2)
-
-
 def recomputation(report: Report) -> None:
     if not report.on_gpu:
         return

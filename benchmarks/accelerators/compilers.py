@@ -1,9 +1,12 @@
 """XLA's GPU and TPU compilers, for devices that are described but not present."""
 
+import contextlib
 import functools
 import os
 import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -14,7 +17,7 @@ from jax.experimental import topologies
 from benchmarks.accelerators.hlo import Program
 from benchmarks.accelerators.instructions import BYTES_A_SECOND
 from benchmarks.arithmetic import seconds_on_an_h100
-from examples.memory import peak_bytes
+from optax_mp._programs.costs import peak_bytes
 
 PLATFORMS = ("H100", "TPU")
 
@@ -54,9 +57,14 @@ def mesh(platform: str, devices: int = 1, explicit: bool = False) -> jax.shardin
 
 
 def placed(tree: Any, on: jax.sharding.Mesh) -> Any:
-    """The shapes of `tree`, with each matrix, or stack of them, cut by rows over the mesh."""
+    """The shapes of `tree`, with each matrix, or stack of them, cut by rows over the mesh.
+
+    What already lies on the mesh stays as it is.
+    """
 
     def place(x: Any) -> jax.ShapeDtypeStruct:
+        if getattr(getattr(x, "sharding", None), "mesh", None) == on:
+            return x
         cut = x.ndim >= 2 and x.shape[-2] % on.size == 0
         spec = jax.P(*[None] * (x.ndim - 2), "x") if cut else jax.P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(on, spec))
@@ -106,12 +114,22 @@ def estimated_seconds(compiled: Compiled, step: Callable, *arguments: Any) -> fl
     return moving + seconds_on_an_h100(step, *arguments)
 
 
-def cudnn_calls(fn: Callable, *arguments: Any) -> list[str]:
+def cudnn_calls(fn: Callable, *arguments: Any, devices: int = 1) -> list[str]:
     """The cuDNN kernels that `fn` calls, lowered for an H100. Compiling them takes a device."""
-    with mock.patch.multiple(  # JAX asks the machine for its cuDNN and its GPU
-        "jax._src.cudnn.fused_attention_stablehlo",
-        check_cudnn_version=lambda: 91000,
-        check_compute_capability=lambda least: float(least) <= 9,
+    folder = tempfile.TemporaryDirectory()
+    with (
+        folder,
+        mock.patch.multiple(  # JAX asks the machine for its cuDNN and its GPU
+            "jax._src.cudnn.fused_attention_stablehlo",
+            check_cudnn_version=lambda: 91000,
+            check_compute_capability=lambda least: float(least) <= 9,
+        ),
     ):
-        text = jax.jit(fn).lower(*placed(arguments, mesh("H100"))).as_text()
+        lowered = jax.jit(fn).lower(*placed(arguments, mesh("H100", devices)))
+        text = lowered.as_text()
+        if devices > 1:  # the partitioner makes the calls, before the compiler asks for a device
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                lowered.compile({"xla_dump_to": folder.name, "xla_dump_hlo_pass_re": "spmd"})
+            (partitioned,) = Path(folder.name).glob("*after_spmd_partitioner.txt")
+            text = partitioned.read_text()
     return sorted(set(re.findall(r"__cudnn\$\w+", text)))

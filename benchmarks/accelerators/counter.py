@@ -53,6 +53,7 @@ def check(report: Report) -> None:
         report.holds(claim, abs(moved - expected) < 0.05)
     if report.on_gpu:
         _check_a_scan(report)
+        _check_the_collectives(report)
 
 
 def _check_a_scan(report: Report) -> None:
@@ -64,3 +65,22 @@ def _check_a_scan(report: Report) -> None:
         moved = program.cost().traffic / w.size
         report.holds(f"the counter gives {moved:.2f} for {layers} layers", abs(moved - 14) < 0.05)
         report.holds("the scan has no asynchronous slice", "fusion-start" in program.opcodes)
+
+
+def _check_the_collectives(report: Report) -> None:
+    """Each of five trips gathers the whole array, and scatters a sum of it."""
+    mesh, x = compilers.mesh("H100", 8), jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+
+    def trip(_: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.lax.psum_scatter(
+            jnp.sin(jax.lax.all_gather(x, "x", tiled=True)), "x", tiled=True
+        )
+
+    loop = jax.shard_map(
+        lambda x: (jax.lax.fori_loop(0, 5, trip, x),),
+        mesh=mesh,
+        in_specs=jax.P("x"),
+        out_specs=jax.P("x"),
+    )
+    exchanged = compilers.compile_step(loop, mesh, x, carry=1).program.cost().exchanged / x.size
+    report.holds(f"the collectives' counter gives {exchanged}, not 40", exchanged == 5 * (4 + 4))

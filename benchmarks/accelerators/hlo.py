@@ -10,6 +10,7 @@ _INSTRUCTION = re.compile(r"^ +(ROOT )?(%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
 _NAME = re.compile(r"%([\w.-]+)")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_COLLECTIVES = {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"}
 # A TPU reserves a buffer, or reads slices that lie side by side as one, without a kernel.
 _FREE_CALLS = re.compile(r'custom_call_target="(AllocateBuffer|ConcatBitcast)"')
 
@@ -75,6 +76,7 @@ def _untouched(fusion: dict[str, Instruction]) -> int:
 class Cost(NamedTuple):
     traffic: int = 0
     kernels: int = 0
+    exchanged: int = 0  # for each collective, its operands or its results, whichever are larger
 
 
 class Program:
@@ -121,6 +123,12 @@ class Program:
             return Cost(*(trips * part for part in self.cost(*instruction.called("body"))))
         read = [x for name in set(instruction.operands) for x in _arrays(body[name].shape)]
         written = _arrays(instruction.shape)
+        if opcode.removesuffix("-start") in _COLLECTIVES:
+            has_operands = opcode.endswith("-start") and opcode != "all-reduce-start"
+            results = _in_memory(written) - has_operands * _in_memory(read)
+            return Cost(_in_memory(read) + _in_memory(written), 1, max(_in_memory(read), results))
+        if opcode == "async-start":
+            return self.cost(*instruction.called("calls"))
         if opcode == "slice-start":  # its result is (operand, slice, context)
             return Cost(written[1].size, 1)
         if opcode == "copy-start":  # its result is (copy, operand, context)

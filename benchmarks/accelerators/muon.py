@@ -39,3 +39,9 @@ def step(report: Report) -> None:
             ),
             f"{compiled.seconds:.1f}",
         )
+    for width in (1536,) if report.bounded_only else (768, 1024, 1536, 3072):
+        layer = (width, width), (width, width), (width, 4 * width), (4 * width, width)
+        shapes = {f"{i}_{j}": shape for i in range(16) for j, shape in enumerate(layer)}
+        compiled = compile_optimizer(muons["muon"], shapes, compilers.mesh(report.platform))
+        each = compiled.temporaries / workloads.size(shapes)
+        table_row(f"muon, width {width}", 1, report.figure(f"Muon at {width}", each, 2.5), "", "")

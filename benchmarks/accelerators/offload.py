@@ -9,7 +9,7 @@ import optax_mp as omp
 from benchmarks import harness, step
 from benchmarks.accelerators import compilers
 from benchmarks.accelerators.report import Report
-from examples.memory import peak_bytes
+from optax_mp._programs.costs import peak_bytes
 
 LAYERS, WIDTH, TOKENS = 4, 4096, 32768
 

@@ -21,6 +21,7 @@ class Scale(NamedTuple):
     matrices: workloads.Shapes
     elements: int  # of the longest array
     rounds: int
+    block_bytes: int  # small enough to put the attention in bands
 
 
 FULL = Scale(
@@ -30,6 +31,7 @@ FULL = Scale(
     workloads.hidden_matrices(16, 2048),
     2**26,
     5,
+    2**27,
 )
 SMALL = Scale(
     workloads.many(2),
@@ -38,6 +40,7 @@ SMALL = Scale(
     workloads.hidden_matrices(1, 8),
     2**13,
     1,
+    2**15,
 )
 TRAINED = (
     BY_HAND,
@@ -50,6 +53,7 @@ TRAINED = (
 CUDNN = "autocast, cuDNN attention"
 IN_BACKWARD = "stochastic, factored, step_in_backward"
 BLOCKWISE = "autocast, blockwise"
+OFFLOAD = "autocast, blockwise, offload"
 
 
 class Program(NamedTuple):
@@ -59,12 +63,9 @@ class Program(NamedTuple):
     inputs: Any  # those of gradients, or of tokens
     queued: int = 2  # the steps between two waits for the device
     deviation: float = 1.0  # of the gradients
-
-
-def _with_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    heads = (x.astype(jnp.bfloat16) for x in (query, key, value))
-    mixed = jax.nn.dot_product_attention(*heads, is_causal=True, implementation="cudnn")
-    return mixed.astype(query.dtype)
+    plain: Step | None = None  # the form that it must agree with, before it is timed
+    compared: int = 1  # the result whose change is compared
+    tolerance: float = 0.05  # two orders of the same 16-bit roundings differ by a percent or two
 
 
 def _optimizer_steps(scale: Scale) -> dict[str, Program]:
@@ -89,7 +90,9 @@ def _train_steps(scale: Scale) -> dict[str, Program]:
         for name in TRAINED
     }
     plain = steps["stochastic, factored"]
-    return steps | {IN_BACKWARD: plain._replace(step=omp.step_in_backward(plain.step))}
+    # A last bit of a gradient flips a few stochastic roundings, each by a whole step.
+    checked = plain._replace(plain=plain.step, compared=0, tolerance=0.2)
+    return steps | {IN_BACKWARD: checked._replace(step=omp.step_in_backward(plain.step))}
 
 
 def _gradients(scale: Scale) -> dict[str, Program]:
@@ -99,16 +102,22 @@ def _gradients(scale: Scale) -> dict[str, Program]:
 
         return _on_the_model(scale, step, optax.tree.zeros_like)
 
+    def in_blocks(**options: Any) -> Callable:
+        return omp.autocast(omp.blockwise(loss, max_bytes=scale.block_bytes, **options))
+
     loss = transformer.loss_function(scale.model)
     losses = {
         "annotated by hand": loss,
         "autocast": omp.autocast(loss),
         "autocast, float8": omp.autocast(loss, products="float8"),
-        CUDNN: omp.autocast(transformer.loss_function(scale.model, attention=_with_cudnn)),
-        BLOCKWISE: omp.autocast(omp.blockwise(loss)),
+        CUDNN: in_blocks(attention="cudnn"),
+        BLOCKWISE: in_blocks(),
+        OFFLOAD: in_blocks(offload=True),
         'autocast, lower=".*"': omp.autocast(loss, lower=".*"),
     }
-    return {name: program(fn) for name, fn in losses.items()}
+    found = {name: program(fn) for name, fn in losses.items()}
+    plain = found["autocast"].step
+    return found | {name: found[name]._replace(plain=plain) for name in (CUDNN, BLOCKWISE, OFFLOAD)}
 
 
 def _muon_steps(scale: Scale, platform: str) -> dict[str, Program]:

@@ -34,6 +34,7 @@ def _show(result: dict[str, Any]) -> None:
     figures = (result.get(key) for key in ("ms", "estimate", "speed", "GB"))
     cells = ("" if x is None else f"{x:.2f}" for x in figures)
     remarks = [f"{len(result['checked'])} checked"] if "checked" in result else []
+    remarks += [result["skipped"]] if "skipped" in result else []
     remarks += [f"FAILED: {claim}" for claim in result.get("failed", [])]
     harness.table_row(result["part"], result["name"], *cells, "; ".join(remarks))
 

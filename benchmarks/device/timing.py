@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from benchmarks import optax_peer
 from benchmarks.device.programs import Program
@@ -41,7 +42,27 @@ def _milliseconds(enqueue: Callable, wait: Callable, queued: int, rounds: int) -
     return 1e3 * statistics.median(times[1:])
 
 
-def timed(program: Program, rounds: int) -> dict[str, float]:
+def _checked(program: Program) -> dict[str, list[str]]:
+    """One step of a form beside one of the plain form, from the same start."""
+    if program.plain is None:
+        return {}
+    params, inputs = _drawn(program.params, 0.02, 0), _drawn(program.inputs, program.deviation, 1)
+    start = params, jax.jit(program.init)(params)
+
+    def change(step: Callable) -> Any:
+        ends = (
+            optax.tree.cast(x[program.compared], jnp.float32) for x in (step(*start, inputs), start)
+        )
+        return optax.tree.sub(*ends)
+
+    own, plain = (change(jax.jit(step)) for step in (program.step, program.plain))
+    gap = optax.tree.norm(optax.tree.sub(own, plain)) / optax.tree.norm(plain)
+    return {"checked" if gap < program.tolerance else "failed": [f"the plain form's, to {gap:.0e}"]}
+
+
+def timed(program: Program, rounds: int) -> dict[str, Any]:
+    if "failed" in (verdict := _checked(program)):
+        return verdict
     params = _drawn(program.params, 0.02, 0)
     inputs = _drawn(program.inputs, program.deviation, 1)
     carry = params, jax.jit(program.init)(params)
@@ -54,15 +75,16 @@ def timed(program: Program, rounds: int) -> dict[str, float]:
 
     ms = _milliseconds(enqueue, lambda: jax.block_until_ready(carry), program.queued, rounds)
     memory = compiled.memory_analysis()
-    return {"ms": ms, "GB": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9}
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return verdict | {"ms": ms, "GB": peak / 1e9}
 
 
-def timed_in_torch(program: Program, rounds: int) -> dict[str, float]:
+def timed_in_torch(program: Program, rounds: int) -> dict[str, Any]:
     """PyTorch's fused AdamW, on the weights and the gradients of `program`."""
     from benchmarks import torch_peer
 
     if jax.default_backend() != "cpu" and torch_peer.DEVICE == "cpu":
-        raise RuntimeError("PyTorch doesn't see this device")
+        return {"skipped": "PyTorch doesn't see this device"}
     params = _drawn(program.params, 0.02, 0)
     peer = torch_peer.ScaledAdamW(params, RATE, SCALE, optax_peer.GROWTH_INTERVAL)
     grads = torch_peer.tensors(_drawn(program.inputs, program.deviation, 1))

@@ -55,8 +55,8 @@ class Task(NamedTuple):
         }
 
 
-def _loaded(kind: Any, name: str, **options: Any) -> torch.nn.Module:
-    return kind.from_pretrained(name, dtype=torch.float32, **options).eval()
+def _loaded(kind: Any, name: str) -> torch.nn.Module:
+    return kind.from_pretrained(name, dtype=torch.float32).eval()
 
 
 def _photographs() -> torch.Tensor:
@@ -72,8 +72,8 @@ def _cross_entropy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def _classifier(name: str, **options: Any) -> Task:
-    model = _loaded(transformers.AutoModelForImageClassification, name, **options)
+def _classifier(name: str) -> Task:
+    model = _loaded(transformers.AutoModelForImageClassification, name)
     pagoda, daisy = 698, 985  # ImageNet's "palace" is the nearest class
     batch = {"pixel_values": _photographs(), "target": torch.tensor([pagoda, daisy] * 2)}
     return Task(model, batch, _cross_entropy)
@@ -86,7 +86,7 @@ def dinov2() -> Task:
         features = torch.nn.functional.normalize(outputs.pooler_output.float(), dim=-1)
         return torch.nn.functional.cross_entropy(features[:2] @ features[2:].T / 0.2, labels)
 
-    model = _loaded(transformers.AutoModel, "facebook/dinov2-small", attn_implementation="eager")
+    model = _loaded(transformers.AutoModel, "facebook/dinov2-small")
     # torchax has no bicubic resizing, so the table of positions is resized once, here.
     table = model.embeddings.interpolate_pos_encoding(torch.zeros(1, 257, 384), 224, 224)
     model.embeddings.position_embeddings = torch.nn.Parameter(table.detach().contiguous())
@@ -97,8 +97,9 @@ def language_model(name: str, length: int = 256) -> Task:
     tokens = torch.tensor(
         [transformers.AutoTokenizer.from_pretrained(name)(data.read_text()[:40000]).input_ids]
     )
-    model = _loaded(transformers.AutoModelForCausalLM, name, attn_implementation="eager")
+    model = _loaded(transformers.AutoModelForCausalLM, name)
     model.config.use_cache = False
+    # Traced, transformers can't look at the values of a mask of its own, so it gets one.
     mask = torch.full((1, 1, length, length), torch.finfo(torch.float32).min).triu(1)
     batch = {
         "input_ids": tokens[:, :length],
@@ -108,25 +109,29 @@ def language_model(name: str, length: int = 256) -> Task:
     return Task(model, batch, _cross_entropy)
 
 
-def wav2vec2() -> Task:
+def wav2vec2(is_padded: bool = False) -> Task:
     """torchax has no CTC loss, so this is one path's: the model's own letters, a frame late."""
     if not SPEECH.exists():
         raise SystemExit(f"{SPEECH} is missing. Install Debian's pocketsphinx-testdata.")
     with wave.open(str(SPEECH)) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16).astype(np.float32)
     samples = torch.tensor((samples - samples.mean()) / samples.std())[None]
-    model = _loaded(
-        transformers.AutoModelForCTC, "facebook/wav2vec2-base-960h", attn_implementation="eager"
-    )
+    model = _loaded(transformers.AutoModelForCTC, "facebook/wav2vec2-base-960h")
+    batch = {"input_values": samples}
+    if is_padded:  # with the first two thirds of the recording as a second row
+        length = samples.shape[1]
+        mask = torch.arange(length) < torch.tensor([[length], [2 * length // 3]])
+        batch = {"input_values": samples * mask, "attention_mask": mask.int()}
     with torch.no_grad():
-        letters = model(samples).logits.argmax(-1).roll(1, -1)
-    return Task(model, {"input_values": samples, "target": letters}, _cross_entropy)
+        letters = model(**batch).logits.argmax(-1).roll(1, -1)
+    return Task(model, batch | {"target": letters}, _cross_entropy)
 
 
 TASKS: dict[str, Callable[[], Task]] = {
     "wav2vec2": wav2vec2,
+    "wav2vec2-padded": lambda: wav2vec2(is_padded=True),
     "dinov2": dinov2,
     "gpt2": lambda: language_model("openai-community/gpt2"),
-    "vit": lambda: _classifier("google/vit-base-patch16-224", attn_implementation="eager"),
+    "vit": lambda: _classifier("google/vit-base-patch16-224"),
     "resnet": lambda: _classifier("microsoft/resnet-50"),
 }

@@ -1,88 +1,74 @@
-"""A Llama's `config.json`. A field that the model here doesn't implement is refused by name."""
+"""A model's config, as transformers reads it. What the model here lacks is refused by name."""
 
-import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import transformers
 
-# The one value of each that is implemented. A field may also be missing or null.
-_FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-    "sliding_window": None,
-}
-# These change no result of the model.
-_HARMLESS = {
-    *("architectures", "model_type", "dtype", "torch_dtype", "use_cache", "initializer_range"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tp", "is_llama_config"),
-    *("transformers_version", "transformers.js_config", "_name_or_path"),
-    "_attn_implementation_autoset",
-}
-_ROTARY_FIELDS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-}
+from examples.llama.model import Config
+
+FAMILIES = "llama", "mistral", "qwen2", "qwen3"
+_IMPLEMENTED = {"hidden_act": "silu", "attention_dropout": 0, "quantization_config": None}
 
 
-class Config(NamedTuple):
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    rms_norm_eps: float
-    tie_word_embeddings: bool
-    max_position_embeddings: int
-    rotary_rates: tuple[float, ...]  # in radians a token
-
-
-def _refusal(path: Path, what: str) -> SystemExit:
+def _refusal(folder: Path, what: str) -> SystemExit:
     return SystemExit(
-        f"{path} has {what}, which this example doesn't implement. Take a plain Llama, such as "
-        "HuggingFaceTB/SmolLM2-135M-Instruct, or add it in examples/llama."
+        f"The config in {folder} has {what}, which this example doesn't implement. It takes "
+        f"unquantized models of the families {', '.join(FAMILIES)}."
     )
 
 
-def _rotary_rates(path: Path, saved: dict[str, Any], size: int) -> np.ndarray:
-    """transformers 4 saves `rope_theta` and `rope_scaling`, and 5 saves `rope_parameters`."""
-    given = saved.pop("rope_scaling", {}) | saved.pop("rope_parameters", {})
-    theta = given.pop("rope_theta", saved.pop("rope_theta", 10000))
-    kind = given.pop("rope_type", given.pop("type", "default"))
-    if given.keys() != _ROTARY_FIELDS.get(kind):
-        raise _refusal(path, f"the rope_type {kind!r} with the fields {sorted(given)}")
-    rates = theta ** (-np.arange(0, size, 2) / size)
+def _rotary_rates(folder: Path, given: dict[str, Any], size: int) -> np.ndarray:
+    kind = given["rope_type"]
+    if kind not in ("default", "linear", "llama3") or given.get("partial_rotary_factor", 1) != 1:
+        raise _refusal(folder, f"the rope_type {kind!r} with the fields {sorted(given)}")
+    rates = given["rope_theta"] ** (-np.arange(0, size, 2) / size)
     if kind != "llama3":
-        return rates / given.get("factor", 1)
+        return rates / given["factor"] if kind == "linear" else rates
     # Slow rotations are stretched, fast ones stay, and those between are blended.
     turns = rates * given["original_max_position_embeddings"] / (2 * np.pi)
     bounds = given["low_freq_factor"], given["high_freq_factor"]
     return rates * np.interp(turns, bounds, (1 / given["factor"], 1))
 
 
+def _window(folder: Path, saved: Any) -> int | None:
+    if saved.model_type in ("llama", "mistral"):
+        return saved.sliding_window if saved.model_type == "mistral" else None
+    if len(kinds := set(saved.layer_types)) > 1:
+        raise _refusal(folder, "a window in only some layers")
+    return saved.sliding_window if kinds == {"sliding_attention"} else None
+
+
+def _biased(saved: Any) -> tuple[str, ...]:
+    names = ["q_proj", "k_proj", "v_proj"] * (saved.model_type == "qwen2")
+    if saved.model_type in ("llama", "qwen3") and saved.attention_bias:
+        names += ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if saved.model_type == "llama" and saved.mlp_bias:
+        names += ["gate_proj", "up_proj", "down_proj"]
+    return tuple(names)
+
+
 def read(folder: Path) -> Config:
-    path = folder / "config.json"
     try:
-        saved = {k: x for k, x in json.loads(path.read_bytes()).items() if x is not None}
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Can't read {path}: {error}. Download or save the model again.") from None
-    if saved.get("model_type") not in ("llama", "mistral"):
-        raise _refusal(path, f"the model_type {saved.get('model_type')!r}")
-    if missing := [name for name in Config._fields[:5] if name not in saved]:
-        raise SystemExit(f"{path} lacks {', '.join(missing)}. Download or save the model again.")
-    heads = saved["num_attention_heads"]
-    defaults = dict(num_key_value_heads=heads, head_dim=saved["hidden_size"] // heads)
-    defaults |= dict(rms_norm_eps=1e-6, tie_word_embeddings=False, max_position_embeddings=2048)
-    saved = defaults | saved
-    rates = _rotary_rates(path, saved, saved["head_dim"])
-    for name, value in saved.items():
-        if name not in {*Config._fields, *_HARMLESS} and value != _FIXED.get(name):
-            raise _refusal(path, f"{name}={value!r}")
-    return Config(*(saved[name] for name in Config._fields[:-1]), tuple(rates))
+        family = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
+        if family not in FAMILIES:
+            raise _refusal(folder, f"the model_type {family!r}")
+        saved = transformers.AutoConfig.from_pretrained(folder)
+    except Exception as error:  # its checks raise several classes
+        cause = " ".join(str(error).split())
+        raise SystemExit(f"Can't read the config in {folder}: {cause}") from None
+    if saved.model_type != family:
+        raise _refusal(folder, f"the layers of {saved.model_type!r}")
+    for name, value in _IMPLEMENTED.items():
+        if getattr(saved, name, None) not in (value, None):
+            raise _refusal(folder, f"{name}={getattr(saved, name)!r}")
+    size = getattr(saved, "head_dim", None) or saved.hidden_size // saved.num_attention_heads
+    return Config(
+        **{name: getattr(saved, name) for name in Config._fields[:10] if name != "head_dim"},
+        head_dim=size,
+        rotary_rates=tuple(_rotary_rates(folder, saved.rope_parameters, size)),
+        window=_window(folder, saved),
+        biased=_biased(saved),
+        norms_heads=family == "qwen3",
+    )

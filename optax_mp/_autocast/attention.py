@@ -1,19 +1,22 @@
-"""Attention with no mask, whose keys are centred before they are rounded, as in SageAttention.
+"""An attention's keys are centred before they are rounded, on those that every query sees."""
 
-Keys often share an offset that is far larger than their differences, and only those count. The
-mean is over all keys, so with a mask it would let a masked token change the others' roundings.
-"""
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import math
-from typing import NamedTuple
-
+from optax_mp._attention import frames, masks, recognition, terms
+from optax_mp._attention.diagonals import Diagonals
+from optax_mp._attention.frames import Frame
+from optax_mp._attention.recognition import Scores
+from optax_mp._attention.terms import Terms
 from optax_mp._autocast import primitives, uses
 from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Uses
-from optax_mp._programs import jaxprs
-from optax_mp._programs.graph import Node, Value
+from optax_mp._programs import jaxprs, precision
+from optax_mp._programs.graph import Call, Node
+from optax_mp._programs.running import Task, rewritten
+from optax_mp._programs.tracing import Traced
 
-_UNARY = {"convert_element_type", "stop_gradient", "copy", "name", "sharding_constraint", "tanh"}
 _LEAST_QUERIES = 16  # for fewer, the pass over the keys would cost more than the matmul
 
 
@@ -22,78 +25,73 @@ class Keys(NamedTuple):
     axis: int  # the one that runs over the tokens
 
 
-def _is_uniform(value: Value) -> bool:
-    return not value.viewed().aval.shape
-
-
-def _reshaped_axis(result: Value, axis: int) -> int | None:
-    """The axis of a reshape's operand that became `axis`, if it is still whole."""
-    new, old = result.aval.shape, result.sources[0].aval.shape
-    wanted = new[axis], math.prod(new[axis + 1 :])
-    return next((i for i, n in enumerate(old) if (n, math.prod(old[i + 1 :])) == wanted), None)
-
-
-def _step_back(value: Value, axis: int) -> tuple[Value, int | None] | None:
-    """The operand that holds the scores, and the axis there, if the step treats all keys alike."""
-    name = value.name
-    if name in _UNARY or (
-        name is None and len(value.sources) == 1 and value.sources[0].shape == value.shape
-    ):
-        return value.sources[0], axis
-    if name == "transpose":
-        return value.sources[0], value.equation.params["permutation"][axis]
-    if name in ("reshape", "squeeze", "broadcast_in_dim"):
-        is_plain = value.aval.size == value.sources[0].aval.size
-        is_plain &= name != "reshape" or value.equation.params["dimensions"] is None
-        return (value.sources[0], _reshaped_axis(value, axis)) if is_plain else None
-    if name in ("mul", "div", "add", "sub"):
-        scores = [x for x in value.sources if not _is_uniform(x)]
-        return (scores[0], axis) if len(scores) == 1 else None
-    return None
-
-
-def _unmasked_scores(choice: Node) -> tuple[Value, int] | None:
-    """The matmul's result and its axis, if this is the max of a softmax straight over those."""
-    axes = choice.equation.params.get("axes", ())
-    if jaxprs.name(choice.equation) != "reduce_max" or len(axes) != 1:
+def _scores(matmul: Node, call: Call) -> Scores | None:
+    scores = recognition.scores_of(matmul, call)
+    if scores is None or matmul.params.get("out_sharding") is not None:
         return None
-    value, axis = choice.operands[0], axes[0]
-    while value.name != "dot_general":
-        earlier = _step_back(value, axis)
-        if earlier is None or earlier[1] is None:
-            return None
-        value, axis = earlier
-    return value, axis
+    sides = jaxprs.sides(matmul.equation)
+    queries = sides.rows if scores.side else sides.columns
+    return None if isinstance(queries, int) and queries < _LEAST_QUERIES else scores
 
 
-def _keys(matmul: Matmul, result_axis: int) -> Keys | None:
-    summed, batch = jaxprs.dimension_numbers(matmul.equation)
-    free = [
-        Keys(side, axis)
-        for side, operand in enumerate(matmul.operands)
-        for axis in range(operand.aval.ndim)
-        if axis not in (*summed[side], *batch[side])
-    ]
-    if result_axis < len(batch[0]) or matmul.equation.params.get("out_sharding") is not None:
-        return None
-    keys, sides = free[result_axis - len(batch[0])], jaxprs.sides(matmul.equation)
-    queries = sides.rows if keys.side else sides.columns
-    return keys if not isinstance(queries, int) or queries >= _LEAST_QUERIES else None
+def _treats_all_keys_alike(scores: Scores) -> bool:
+    links = scores.chain.links
+    beside = (x for node, own, _ in links for place, x in enumerate(node.operands) if place != own)
+    return not any(x.viewed().shape for x in beside)
 
 
-def keys_to_centre(call: Survey, found: Uses) -> dict[Matmul, Keys]:
-    attentions = {x.result: x for x in call.matmuls if uses.is_attention(x, found)}
-    axes: dict[Value, set[int]] = {}
-    otherwise_compared: list[Value] = []
-    for choice in (x for x in call.walk() if x.name in primitives.CHOICES) if attentions else ():
-        if scores := _unmasked_scores(choice):
-            axes.setdefault(scores[0], set()).add(scores[1])
-        else:
-            otherwise_compared += choice.operands
-    maybe_masked = uses.before(otherwise_compared)
-    keys = {
-        attentions[scores]: _keys(attentions[scores], *axis)
-        for scores, axis in axes.items()
-        if scores in attentions and scores not in maybe_masked and len(axis) == 1
+def keys_to_centre(whole: Survey, found: Uses) -> dict[Matmul, Keys]:
+    """With no mask and no bias, the matmul can do that alone."""
+    attentions = {x.result.node: x for x in whole.matmuls if uses.is_attention(x, found)}
+    calls = [whole, *(x for node in whole.walk() for x in node.calls)] if attentions else []
+    every = (_scores(x, call) for call in calls for x in call.nodes if x in attentions)
+    plain = [x for x in every if x and _treats_all_keys_alike(x)]
+    # Another softmax of the same scores may have a mask.
+    ends = {x.chain.end.viewed() for x in plain}
+    masked = uses.before(x for x in whole.compared() if x.viewed() not in ends) if plain else set()
+    return {
+        attentions[x.matmul]: Keys(x.side, x.axis_in_operand)
+        for x in plain
+        if x.matmul.results[0] not in masked
     }
-    return {matmul: x for matmul, x in keys.items() if x is not None}
+
+
+def _run_centred(scores: Scores, frame: Frame, own: Terms, operands: list[Any]) -> list[Any]:
+    """A softmax is the same whatever is taken from all of a query's keys."""
+    both, side = operands[:2], scores.side
+    with jaxprs.on_its_mesh(scores.matmul.equation):
+        beside = own.sides.smallest(operands[2:])
+        keys = frame.taken([both[1 - side], both[side]])[1]
+        centre = terms.centre(keys, frame, own.mask(beside), own.bias(beside))
+        both[side] = frame.restored(keys - centre, 1)
+    return scores.matmul.run(both)
+
+
+def _masked(diagonals_of: Callable[[int, int], Diagonals], call: Call) -> list[Task]:
+    tasks = []
+    for scores in filter(None, (_scores(x, call) for x in call.nodes)):
+        matmul, links = scores.matmul, scores.chain.links
+        is_open = primitives.has_open_precision(matmul.equation)
+        is_open &= all(x.dtype == "float32" for x in matmul.operands)
+        is_marked = {precision.BANDS_SCOPE, precision.KEPT_SCOPE}.intersection(matmul.site.scopes)
+        if not is_open or is_marked or uses.is_a_layer(matmul) or _treats_all_keys_alike(scores):
+            continue
+        weights = recognition.softmax_of(scores, call)
+        is_mixed = weights and recognition.reaches_a_matmul(weights.end, call)
+        if (frame := frames.frame_of(scores) if is_mixed else None) is None:
+            continue
+        diagonals = diagonals_of(frame.queries.size, frame.keys.size)
+        band = masks.band_of(links, frame, diagonals)
+        own = None if band.hides_some(frame) else terms.terms_of(links, frame, band, diagonals)
+        if isinstance(own, Terms):
+            run = functools.partial(_run_centred, scores, frame, own)
+            tasks.append(Task([*matmul.operands, *own.sides.leaves], matmul.results, run))
+    return tasks
+
+
+def with_masked_keys_centred(traced: Traced, call: Survey) -> Traced:
+    """A mask is mostly made after the scores, so this writes the program anew."""
+    schedule = rewritten(call, functools.partial(_masked, functools.cache(Diagonals)))
+    if schedule is None:
+        return traced
+    return traced._replace(program=jaxprs.traced_like(traced.program, schedule))

@@ -1,25 +1,28 @@
 """Runs a float32 program again, as its plan says."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import derivatives, matmuls, plan, rules, survey
+from optax_mp._autocast import attention, derivatives, matmuls, plan, rules, survey
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.recompute import Saving
 from optax_mp._autocast.rules import Policy
+from optax_mp._autocast.survey import Survey
 from optax_mp._autocast.values import Values, dtype_if_16_bits
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.jaxprs import Atom, Equation, Program
+from optax_mp._programs.precision import lowered_to
 from optax_mp._programs.tracing import Traced, tracing
 
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
@@ -40,11 +43,23 @@ class Interpreter:
 
     def __call__(self, fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         interpreter = Interpreter(keeping_all(self.policy)) if rounds_nothing.value else self
-        with tracing(fn, args, kwargs, upcast=True) as traced:
-            return traced.finish(interpreter.results(traced))
+        with self.tracing(fn, args, kwargs) as (traced, call):
+            return traced.finish(interpreter.results(traced, call))
 
-    def results(self, traced: Traced) -> list[Any]:
-        planned = plan.for_function(survey.of_function(traced), traced.inputs, self.policy)
+    @contextlib.contextmanager
+    def tracing(self, fn: Callable, args: tuple, kwargs: dict) -> Iterator[tuple[Traced, Survey]]:
+        """The float32 program of the call, and its graph."""
+        dtype = self.policy.arithmetic.dtype
+        rounds = dtype != jnp.float32 and not rounds_nothing.value
+        with contextlib.ExitStack() as stack:
+            with lowered_to(dtype if rounds else None):
+                traced = stack.enter_context(tracing(fn, args, kwargs, upcast=True))
+            call = survey.of_function(traced)
+            centred = attention.with_masked_keys_centred(traced, call) if rounds else traced
+            yield centred, call if centred is traced else survey.of_function(centred)
+
+    def results(self, traced: Traced, call: Survey | None = None) -> list[Any]:
+        planned = plan.for_function(call or survey.of_function(traced), traced.inputs, self.policy)
         values = self.evaluate(traced.program, planned, traced.inputs)
         held = {id(var) for var, _ in planned.held}
         return [

@@ -30,6 +30,8 @@ from optax_mp._core.warn import warn
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Site, Value
 from optax_mp._programs.jaxprs import Atom, Program
+from optax_mp._programs.precision import KEPT_SCOPE
+from optax_mp._programs.tracing import CUDNN
 
 _ANY_ARGUMENT = origins.Argument("", 0, 0)
 
@@ -141,7 +143,7 @@ class _Planner:
         scopes, operands = call.site.scopes, [x.origin for x in call.inputs]
         if self.policy.keep.is_empty and self.policy.lower.is_empty and not self.policy.named:
             # No pattern reads the names, and they would make the plans of like layers differ.
-            scopes = tuple(x for x in scopes if x == rules.KEPT_SCOPE or x.startswith(survey.MARK))
+            scopes = tuple(x for x in scopes if x == KEPT_SCOPE or x.startswith(survey.MARK))
             operands = [x._replace(argument=x.argument and _ANY_ARGUMENT) for x in operands]
         used = tuple(frozenset(u for u in Use if x in self.uses[u]) for x in call.outputs)
         names = tuple(x for matmul in call.matmuls for x in self._names(matmul))
@@ -172,10 +174,20 @@ def _warn_of_constant_weights(decided: dict[Matmul, Rule]) -> None:
         )
 
 
+def _refuse_a_wide_bias_for_cudnn(call: Survey) -> None:
+    for node in (x for x in call.walk() if x.name == "dot_product_attention_fwd_wrapper"):
+        query, _, _, bias = node.operands[:4]
+        if bias.size and bias.dtype != query.dtype:
+            raise TypeError(
+                f"cuDNN's attention gets a {bias.dtype} bias beside {query.dtype} queries. {CUDNN}"
+            )
+
+
 def for_function(call: Survey, arguments: Sequence[Any], policy: Policy) -> Plan:
     """The plan for the user's function, which was called with `arguments`."""
     policy.keep.refuse_unmatched(call.matmuls)
     policy.lower.refuse_unmatched(call.matmuls)
+    _refuse_a_wide_bias_for_cudnn(call)
     planner = _planner(call, uses.of_function(call), policy)
     if policy.arithmetic.dtype != np.float32:
         _warn_of_constant_weights(planner.decided)

@@ -15,8 +15,8 @@ from optax_mp._autocast.uses import Use, Uses, go_only_into
 from optax_mp._core.dtypes import SIXTEEN_BITS
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
+from optax_mp._programs.precision import KEPT_SCOPE
 
-KEPT_SCOPE = "keep_float32"
 _VIEWS_AND_LOOKUPS = jaxprs.VIEWS | {"gather", "reduce_precision"}
 _TILE = 16  # a tensor core's least side
 

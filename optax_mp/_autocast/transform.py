@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from optax_mp._autocast.interpreter import Interpreter
 from optax_mp._autocast.patterns import Patterns
-from optax_mp._autocast.rules import KEPT_SCOPE, Arithmetic, Policy
+from optax_mp._autocast.rules import Arithmetic, Policy
 from optax_mp._core import checks
 from optax_mp._programs import jaxprs
+from optax_mp._programs.precision import KEPT_SCOPE
 from optax_mp._programs.wrappers import wrapped
 
 P = ParamSpec("P")

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from optax_mp._autocast import primitives, survey
 from optax_mp._autocast.survey import Survey
 from optax_mp._programs import jaxprs
-from optax_mp._programs.graph import Value, upstream
+from optax_mp._programs.graph import Node, Value, upstream
+from optax_mp._programs.precision import KEYS_NAME
 
 
 class Use(enum.Enum):
@@ -32,13 +33,16 @@ def before(ends: Iterable[Value], stops: Collection[str] = ()) -> set[Value]:
     return upstream(ends, sources)
 
 
+def is_a_layer(dot: survey.Matmul | Node) -> bool:
+    _, (batch_axes, _) = jaxprs.dimension_numbers(dot.equation)
+    return not batch_axes and sum(bool(x.origin.argument) for x in dot.operands) == 1
+
+
 def is_attention(matmul: survey.Matmul, uses: Uses) -> bool:
     """Whether it makes scores that weigh the operand of another matmul, and reads no weight."""
-    if jaxprs.name(matmul.equation) != "dot_general":
+    if jaxprs.name(matmul.equation) != "dot_general" or is_a_layer(matmul):
         return False
-    _, (batch_axes, _) = jaxprs.dimension_numbers(matmul.equation)
-    is_layer = not batch_axes and sum(bool(x.origin.argument) for x in matmul.operands) == 1
-    return matmul.result in uses[Use.CHOICE] and matmul.result in uses[Use.MATMUL] and not is_layer
+    return matmul.result in uses[Use.CHOICE] and matmul.result in uses[Use.MATMUL]
 
 
 def find(call: Survey, outside: Mapping[Use, Iterable[Value]]) -> Uses:
@@ -54,8 +58,9 @@ def find(call: Survey, outside: Mapping[Use, Iterable[Value]]) -> Uses:
         Use.RESULT: reaching(Use.RESULT),
         Use.RESULT_UNREDUCED: before(outside.get(Use.RESULT_UNREDUCED, ()), primitives.REDUCTIONS),
     }
-    scores = [matmul for matmul in call.matmuls if is_attention(matmul, uses)]
-    return uses | {Use.SCORES: reaching(Use.SCORES, (x for s in scores for x in s.operands))}
+    readers: list = [matmul for matmul in call.matmuls if is_attention(matmul, uses)]
+    readers += (x for x in call.walk() if x.name == "name" and x.params["name"] == KEYS_NAME)
+    return uses | {Use.SCORES: reaching(Use.SCORES, (x for y in readers for x in y.operands))}
 
 
 def of_function(call: Survey) -> Uses:

@@ -72,7 +72,7 @@ class Blocks(NamedTuple):
         numbers = jnp.arange(self.length, dtype=jnp.int32)
         arrays = [(numbers, Cut.along(0, numbers.shape)), *arrays]
         # In a loop, XLA can't merge the two passes anyway.
-        in_the_loop = jax.checkpoint(block, prevent_cse=False)
+        in_the_loop = jax.checkpoint(block, prevent_cse=self.count == 1)
         stacks = lax.map(in_the_loop, [self._split(*x) for x in arrays])
         if self._even == self.length:
             return stacks, None

@@ -3,15 +3,23 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optax_mp._blockwise import choosing, stretches
+from optax_mp._blockwise import attentions, choosing, offloading, stretches
+from optax_mp._blockwise.attentions import Attention
 from optax_mp._blockwise.choosing import Exit, Loop
 from optax_mp._blockwise.options import Options
 from optax_mp._blockwise.stretches import Stretch
-from optax_mp._programs import costs, jaxprs
+from optax_mp._programs import calls, costs, jaxprs
 from optax_mp._programs.graph import Call, Node, Value
 
-_ENTERED = "call", "checkpoint", "scan", "while", "cond", "shard_map"
 _RAISE = "To be told no more, raise max_bytes."
+_NO_ATTENTION = (
+    "blockwise got attention=, but finds no attention: a matmul, a softmax over the keys, and a "
+    "matmul with the values. It can't see into a custom derivative, a kernel or an autocast, so "
+    "put autocast around blockwise."
+)
+_NO_CHECKPOINT = (
+    "blockwise got offload=True, but finds no layer to offload. Put jax.checkpoint around each."
+)
 
 
 class Plan(NamedTuple):
@@ -19,12 +27,18 @@ class Plan(NamedTuple):
 
     call: Call
     loops: list[Loop]
+    attentions: list[Attention]
+    offloaded: dict[Node, list[Value]]  # the inputs of checkpoints that wait on the host
     inner: dict[Node, list["Plan"]]  # for the calls in which something changes
     warnings: list[str]  # those of the inner calls too
 
     @property
     def changes_nothing(self) -> bool:
-        return not (self.loops or self.inner)
+        return not (self.loops or self.attentions or self.inner)
+
+    def walk(self) -> Iterator["Plan"]:
+        yield self
+        yield from (x for plans in self.inner.values() for plan in plans for x in plan.walk())
 
 
 def _activations(call: Call) -> set[Value]:
@@ -72,8 +86,29 @@ def _why_stuck(node: Node) -> str:
 
 
 class Planner:
-    def __init__(self, whole: Call, max_bytes: float) -> None:
-        self._max_bytes, self._activations = max_bytes, _activations(whole)
+    def __init__(self, whole: Call, max_bytes: float, wants_kernel: bool, offload: bool) -> None:
+        self._max_bytes, self._activations, self._offload = max_bytes, _activations(whole), offload
+        self._finder = attentions.Finder(max_bytes, wants_kernel)
+        self._wants_kernel, self._has_attention = wants_kernel, False
+
+    def _attentions(self, call: Call) -> tuple[list[Attention], list[str]]:
+        found, warnings = [], []
+        for matmul, plan in self._finder.in_call(call):
+            self._has_attention = True
+            found += [plan] if isinstance(plan, Attention) else []
+            reason = plan.terms if isinstance(plan, Attention) else plan
+            if self._wants_kernel and isinstance(reason, str):
+                warnings.append(attentions.in_xla(matmul, reason))
+        return found, warnings
+
+    def whole(self, call: Call) -> Plan:
+        """The plan for the user's function."""
+        plan = self.plan(call)
+        if self._wants_kernel and not self._has_attention:
+            plan.warnings.append(_NO_ATTENTION)
+        if self._offload and not any(x.offloaded for x in plan.walk()):
+            plan.warnings.append(_NO_CHECKPOINT)
+        return plan
 
     def _exits(self, stretch: Stretch, call: Call) -> dict[Node, Exit] | str:
         """How its exits run, or why they can't."""
@@ -98,8 +133,8 @@ class Planner:
 
     def plan(self, call: Call) -> Plan:
         exits: dict[Node, Exit] = {}
-        warnings = []
-        for stretch in stretches.find(call, self._max_bytes, ()):
+        own, warnings = self._attentions(call)
+        for stretch in stretches.find(call, self._max_bytes, {x for y in own for x in y.matmuls}):
             found = self._exits(stretch, call)
             if isinstance(found, dict):
                 exits |= found
@@ -114,13 +149,18 @@ class Planner:
         loops = (
             choosing.loops(call.nodes, exits, self._max_bytes, self._activations) if exits else []
         )
-        warnings += self._whole_masks([x.value for loop in loops for x in loop.piece.reads])
+        read = [x.value for loop in loops for x in loop.piece.reads]
+        warnings += self._whole_masks(read + [x for each in own for x in each.sides.leaves])
         sliced = {step.node for loop in loops for step in loop.piece.steps}
-        inner = {}
+        inner, offloaded = {}, {}
         for node in call.nodes:
-            if node.calls and node.kind in _ENTERED and node not in sliced:
+            if node.calls and node.kind in calls.ENTERED and node not in sliced:
                 plans = list(map(self.plan, node.calls))
                 warnings += [x for plan in plans for x in plan.warnings]
-                if not all(x.changes_nothing for x in plans):
+                if self._offload and (
+                    inputs := offloading.inputs_of(node, call, self._activations)
+                ):
+                    offloaded[node] = inputs
+                if node in offloaded or not all(x.changes_nothing for x in plans):
                     inner[node] = plans
-        return Plan(call, loops, inner, list(dict.fromkeys(warnings)))
+        return Plan(call, loops, own, offloaded, inner, list(dict.fromkeys(warnings)))

@@ -1,18 +1,22 @@
 """Running a program as its plan says."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from optax_mp._attention.terms import Terms
+from optax_mp._blockwise import bands, kernels, offloading
+from optax_mp._blockwise.attentions import Attention, in_xla
 from optax_mp._blockwise.blocks import Blocks
 from optax_mp._blockwise.choosing import Loop
 from optax_mp._blockwise.planning import Plan
-from optax_mp._programs import calls, jaxprs
-from optax_mp._programs.graph import Node, Value
-from optax_mp._programs.running import Schedule, Task
+from optax_mp._core.warn import warn
+from optax_mp._programs import jaxprs
+from optax_mp._programs.graph import Value
+from optax_mp._programs.running import Schedule, Task, task_of_call
 from optax_mp._slicing.piece import Step
 
 
@@ -59,29 +63,42 @@ def _tasks_of(loop: Loop) -> Iterator[Task]:
     yield Task([x.value for x in loop.piece.reads], results, functools.partial(_run_loop, loop))
 
 
-def _task_of_call(node: Node, plans: list[Plan]) -> Task:
-    """A body reads by closure what it needs from outside: a mask's sources, and not the mask."""
-    bodies = list(map(schedule, plans))
-    shared = [x in node.operands and node.kind in calls.CLOSURES for x in plans[0].call.inputs]
-    passed = {x for x, is_shared in zip(plans[0].call.inputs, shared) if not is_shared}
-    free = [x for x in bodies[0].free_values() if x not in passed] if any(shared) else []
-    count = sum(shared)
+def _task_of_attention(plan: Attention, kernel: Callable | None) -> Task:
+    of_kernel = plan.terms.sides.leaves if isinstance(plan.terms, Terms) else []
+    leaves = list(dict.fromkeys([*plan.sides.leaves, *of_kernel]))
+
+    def attend(arrays: list[Any], given: dict[Value, Any]) -> jax.Array:
+        if kernel and isinstance(plan.terms, Terms):
+            try:
+                return kernels.attend(plan, kernel, arrays, given)
+            except NotImplementedError as reason:
+                warn(in_xla(plan.scores.matmul, str(reason).rstrip(".") or "that declines it"))
+        return bands.attend(plan, arrays, [given[x] for x in plan.sides.leaves])
 
     def run(operands: list[Any]) -> list[Any]:
-        outer = dict(zip(free, operands))
-        functions = [functools.partial(body, outer=outer) for body in bodies]
-        with node.in_its_place():
-            return calls.rebuilt(node.equation, [None] * count + operands[len(free) :], functions)
+        with jaxprs.on_its_mesh(plan.scores.matmul.equation):
+            mixed = attend(plan.frame.taken(operands[:3]), dict(zip(leaves, operands[3:])))
+            return [plan.frame.restored(mixed, 3)]
 
-    return Task([*free, *node.operands[count:]], node.results, run, node.after)
+    return Task(
+        [*(x.value for x in plan.frame.operands[:3]), *leaves], plan.mixing.matmul.results, run
+    )
 
 
-def schedule(plan: Plan) -> Schedule:
+def schedule(plan: Plan, kernel: Callable | None) -> Schedule:
     tasks = [task for loop in plan.loops for task in _tasks_of(loop)]
-    return Schedule(plan.call, tasks + [_task_of_call(*x) for x in plan.inner.items()])
+    tasks += [_task_of_attention(x, kernel) for x in plan.attentions]
+    for node, plans in plan.inner.items():
+        bodies = [schedule(x, kernel) for x in plans]
+        if inputs := plan.offloaded.get(node):
+            around, policy = offloading.naming(inputs), offloading.policy(node)
+            tasks.append(task_of_call(node, bodies, around, policy=policy))
+        else:
+            tasks.append(task_of_call(node, bodies))
+    return Schedule(plan.call, tasks)
 
 
-def run(plan: Plan, inputs: list[Any]) -> list[Any]:
+def run(plan: Plan, inputs: list[Any], kernel: Callable | None) -> list[Any]:
     if plan.changes_nothing:
         return jaxprs.evaluate(plan.call.program, inputs)
-    return schedule(plan)(*inputs)
+    return schedule(plan, kernel)(*inputs)

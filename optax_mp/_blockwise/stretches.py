@@ -24,8 +24,13 @@ def plain_matmuls(node: Node) -> list[Node]:
 
 def expands(matmul: Node) -> bool:
     """Whether its result is far wider than what it sums over, as logits and scores are."""
-    sides = (jaxprs.sides(x.equation) for x in plain_matmuls(matmul)[:1])
-    return any(min(x.rows, x.columns) >= 2 * x.terms or x.columns >= 8 * x.terms for x in sides)
+    if not (inside := plain_matmuls(matmul)):
+        return False
+    first = inside[0]
+    _, rows, terms, columns = jaxprs.sides(first.equation)
+    # Equinox multiplies from the left, so there the columns are tokens.
+    is_a_head = columns >= 8 * terms and len(first.operands[1].shape) == 2 and rows != terms
+    return is_a_head or min(rows, columns) >= 2 * terms
 
 
 @dataclasses.dataclass

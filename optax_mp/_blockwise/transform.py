@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from optax_mp._blockwise import running
+from optax_mp._blockwise import cudnn, running
 from optax_mp._blockwise.planning import Planner
 from optax_mp._core import checks
 from optax_mp._core.warn import warn
@@ -16,7 +16,31 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def blockwise(fn: Callable[P, T], *, max_bytes: float = 2**28) -> Callable[P, T]:
+def _inlined(equation: jaxprs.Equation) -> jaxprs.Program | None:
+    """A logsumexp is opened, so that the blocks may run along the axis that it sums over."""
+    if jaxprs.is_of_jax(equation, "logsumexp"):
+        return jaxprs.inner_programs(equation)[0]
+    return jaxprs.program_outside_kernels(equation)
+
+
+def _checked_kernel(attention: Callable | str | None) -> Callable | None:
+    if attention is None or callable(attention):
+        return attention
+    if isinstance(attention, str) and attention == "cudnn":
+        return cudnn.attention
+    raise ValueError(
+        "attention must be None, 'cudnn' or a function like jax.nn.dot_product_attention, but got "
+        f"{attention!r}."
+    )
+
+
+def blockwise(
+    fn: Callable[P, T],
+    *,
+    max_bytes: float = 2**28,
+    attention: Callable | str | None = None,
+    offload: bool = False,
+) -> Callable[P, T]:
     """`fn`, with its large logits, attention scores and hidden layers made a block at a time.
 
     Where a matmul's result is larger than `max_bytes` and is soon made small again, that stretch
@@ -24,11 +48,19 @@ def blockwise(fn: Callable[P, T], *, max_bytes: float = 2**28) -> Callable[P, T]
     results and the random numbers are those of `fn`. What can't be split stays whole, with a
     warning. Put `autocast` around it, and the gradient around that.
 
+    An attention is recognized by what it computes, in any layout. It runs by heads, and without the
+    blocks that a causal mask or a window hides.
+
     Args:
         fn: A function that reduces its logits itself, such as a loss. It takes what `autocast`
             takes: arrays, trees with other leaves too, or NNX objects.
-        max_bytes: The size of a block of the largest array, in the dtype that `fn` gives it. A
-            stretch holds a few such arrays at once. Larger blocks are faster.
+        max_bytes: The size of a block of the largest array on one device, in the dtype that `fn`
+            gives it. A stretch holds a few such arrays at once. Larger blocks are faster.
+        attention: A kernel for every attention: "cudnn", or a function that takes the arguments of
+            `jax.nn.dot_product_attention`. It gets only those that are needed, and may decline by
+            raising `NotImplementedError`. What it can't do runs in XLA, with a warning.
+        offload: Whether the input of each `jax.checkpoint`ed layer waits for the backward pass in
+            the host's memory.
 
     Returns:
         A function with the arguments and results of `fn`.
@@ -46,13 +78,16 @@ def blockwise(fn: Callable[P, T], *, max_bytes: float = 2**28) -> Callable[P, T]
     if isinstance(max_bytes, bool):
         raise TypeError(f"max_bytes must be a number, such as 2**28, but got {max_bytes}.")
     limit = float(checks.number("max_bytes", max_bytes, lambda x: x > 0, "positive, such as 2**28"))
+    kernel = _checked_kernel(attention)
+    if not isinstance(offload, bool):
+        raise TypeError(f"offload must be True or False, but got {offload!r}.")
 
     def run(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         with tracing(fn, args, kwargs, upcast=False) as traced:
-            call = Call(traced.program, inlines=jaxprs.program_outside_kernels)
-            plan = Planner(call, limit).plan(call)
+            call = Call(traced.program, inlines=_inlined)
+            plan = Planner(call, limit, kernel is not None, offload).whole(call)
             for warning in plan.warnings:
                 warn(warning)
-            return traced.finish(running.run(plan, traced.inputs))
+            return traced.finish(running.run(plan, traced.inputs, kernel))
 
     return wrapped(fn, run)

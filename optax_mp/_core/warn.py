@@ -18,17 +18,18 @@ class MixedPrecisionWarning(UserWarning):
     """
 
 
-_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+_held_back: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("held", default=None)
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> Iterator[list[str]]:
     """Holds back our own warnings in this thread, and leaves the user's filters alone."""
-    token = _is_quiet.set(True)
+    messages: list[str] = []
+    token = _held_back.set(messages)
     try:
-        yield
+        yield messages
     finally:
-        _is_quiet.reset(token)
+        _held_back.reset(token)
 
 
 def _is_in_a_library(frame: types.FrameType) -> bool:
@@ -37,7 +38,8 @@ def _is_in_a_library(frame: types.FrameType) -> bool:
 
 def warn(message: str) -> None:
     """Warns at the user's line, however many transformations lie in between."""
-    if _is_quiet.get():
+    if (held_back := _held_back.get()) is not None:
+        held_back.append(message)
         return
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and _is_in_a_library(frame):

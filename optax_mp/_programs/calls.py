@@ -13,6 +13,8 @@ from optax_mp._programs.jaxprs import Equation
 Moving = tuple[int, ...]  # the positions of the operands that a derivative is taken by
 # The body of one of these may close over values of the function around it.
 CLOSURES = "scan", "checkpoint"
+# A rewrite goes into these. It would have to follow a custom derivative into its rules.
+ENTERED = "call", "checkpoint", "scan", "while", "cond", "shard_map"
 
 
 def rebuilt(

@@ -299,12 +299,15 @@ def program_outside_kernels(equation: Equation) -> Program | None:
     return plain_program(equation)
 
 
-def is_jax_softmax(equation: Equation) -> bool:
-    """Whether it is `jax.nn.softmax`, with the custom derivative that JAX gives it."""
+def is_of_jax(equation: Equation, function: str) -> bool:
+    """Whether it is JAX's own "softmax" or "logsumexp", whose custom derivative is the true one."""
     if name(equation) != "custom_jvp_call":
         return False
     source = bare(equation.params["call_jaxpr"]).debug_info.func_src_info
-    return source.startswith("_softmax at") and os.path.dirname(jax.__file__) in source
+    return (
+        source.startswith((f"_{function} at", f"_{function}_impl at"))
+        and os.path.dirname(jax.__file__) in source
+    )
 
 
 def checkpoint_options(equation: Equation) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Running a call of the graph again, with tasks that have taken over some of its results."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from optax_mp._programs import jaxprs
+from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.graph import Call, Node, Value, in_order
 
 
@@ -61,3 +62,38 @@ class Schedule:
     def __call__(self, *inputs: Any, outer: Mapping[Value, Any] | None = None) -> list[Any]:
         given = dict(zip(self.call.inputs, inputs)) | dict(outer or {})
         return self.values_of(self.call.outputs, given)
+
+
+def task_of_call(
+    node: Node, bodies: Sequence[Schedule], around: Callable = functools.partial, **changes: Any
+) -> Task:
+    """The node with other programs. `changes` are for a checkpoint's options.
+
+    A body reads by closure what it needs from outside: a mask's sources, and not the mask.
+    `around(body, outer=...)` makes a function of it and of those values.
+    """
+    inputs = node.calls[0].inputs
+    shared = [x in node.operands and node.kind in calls.CLOSURES for x in inputs]
+    passed = {x for x, is_shared in zip(inputs, shared) if not is_shared}
+    free = [x for x in bodies[0].free_values() if x not in passed] if any(shared) else []
+    count = sum(shared)
+
+    def run(operands: list[Any]) -> list[Any]:
+        outer = dict(zip(free, operands))
+        functions = [around(body, outer=outer) for body in bodies]
+        with node.in_its_place():
+            given = [None] * count + operands[len(free) :]
+            return calls.rebuilt(node.equation, given, functions, **changes)
+
+    return Task([*free, *node.operands[count:]], node.results, run, node.after)
+
+
+def rewritten(call: Call, tasks_of: Callable[[Call], list[Task]]) -> Schedule | None:
+    """With the tasks for this call and for those inside it. None if there are none."""
+    tasks = tasks_of(call)
+    taken = {x for task in tasks for x in task.results}
+    for node in (x for x in call.nodes if x.kind in calls.ENTERED and taken.isdisjoint(x.results)):
+        bodies = [rewritten(x, tasks_of) for x in node.calls]
+        if any(bodies):
+            tasks.append(task_of_call(node, [x or Schedule(y) for x, y in zip(bodies, node.calls)]))
+    return Schedule(call, tasks) if tasks else None

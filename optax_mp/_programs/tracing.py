@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._core import nnx
@@ -23,6 +22,11 @@ _CLOSED_OVER_ARRAY = (
     "Under autocast a 16-bit argument stands for a float32 one, and here it meets an array that "
     "keeps its 16 bits: one that the function closes over, or casts. Pass that array, such as a "
     "frozen kernel, as an argument too, or cast it with .astype(x.dtype)."
+)
+CUDNN = (
+    "Under autocast a 16-bit argument stands for a float32 one, which cuDNN doesn't take. Leave "
+    "implementation='cudnn' out of the model, and use autocast(blockwise(loss, "
+    "attention='cudnn')); or cast the query, the key, the value and the bias to 16 bits."
 )
 
 
@@ -62,15 +66,9 @@ class Traced(NamedTuple):
     result_paths: Sequence[str] = ()  # the function's own results; changes to objects may follow
 
 
-def _to_float32(x: jax.Array) -> jax.Array:
-    """Not a lambda, so that JAX traces it once for each shape."""
-    return x.astype(jnp.float32)
-
-
 def _as_float32(x: Any) -> Any:
-    if x.dtype not in SIXTEEN_BITS:
-        return x
-    return jax.eval_shape(_to_float32, x)
+    """Its type keeps the mesh, which tells `blockwise` how many devices share an array."""
+    return jax.typeof(x).update(dtype=np.dtype(np.float32)) if x.dtype in SIXTEEN_BITS else x
 
 
 def _refuse_16_bit_refs(args: Sequence[PyTree]) -> None:
@@ -193,6 +191,8 @@ def tracing(fn: Callable, args: tuple, kwargs: dict[str, Any], *, upcast: bool) 
         except Exception as error:
             if type(error).__name__ == "TraceContextError":
                 error.add_note(_CLOSED_OVER_MODULE)
+            elif upcast and "must be fp16/bf16" in str(error):
+                error.add_note(CUDNN)
             elif upcast and "float16" in str(error) and _traces_as_given(fn, args, kwargs):
                 error.add_note(_CLOSED_OVER_ARRAY)
             raise

@@ -225,6 +225,7 @@ ELEMENTWISE = """
 _OF_ELEMENTWISE = """
     accuracy exponent_bits input_dtype mantissa_bits name new_dtype out_dtype rounding_method
     weak_type y sharding dst_sharding concrete_mesh context_mesh layout unconstrained_dims
+    reduction_order
 """
 _COLLECTIVES = "pvary", "psum", "psum_invariant", "pmax", "pmin"
 _REDUCTIONS = [f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")]

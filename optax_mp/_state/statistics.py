@@ -45,9 +45,16 @@ def _skips_of(substate: MixedPrecisionState | DynamicScaleState) -> Skips:
     return Skips(unboxed(substate.skipped_total), in_a_row, last)
 
 
+def _skips_of_guard(guard: optax.ApplyIfFiniteState) -> Skips:
+    in_a_row = unboxed(guard.notfinite_count)
+    return Skips(unboxed(guard.total_notfinite), in_a_row, in_a_row > 0)
+
+
 def skips(state: PyTree) -> Skips | None:
     """The greatest counts among the wrappers and the dynamic scaler, if there are any."""
     each = list(map(_skips_of, search.find(state, MixedPrecisionState) + bare_scalers(state)))
+    guards = search.find(state, optax.ApplyIfFiniteState)
+    each += [_skips_of_guard(x) for x in guards if search.find(x, MixedPrecisionState)]
     if not each:
         return None
     return Skips(*(functools.reduce(jnp.maximum, column) for column in zip(*each)))
@@ -58,8 +65,7 @@ def _skips_by_optax(state: PyTree, overflows: Skips) -> Skips:
     last = (links.after_the_scaler(links.of_chain(state)) or [None])[-1]
     if not isinstance(last, optax.ApplyIfFiniteState):
         return Skips(*map(jnp.zeros_like, overflows))
-    total, in_a_row = unboxed(last.total_notfinite), unboxed(last.notfinite_count)
-    return Skips(total, in_a_row, in_a_row > 0)
+    return _skips_of_guard(last)
 
 
 def _stepped(wrapper: MixedPrecisionState) -> jax.Array:

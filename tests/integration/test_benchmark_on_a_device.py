@@ -2,11 +2,13 @@ import json
 import sys
 import types
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from benchmarks import exactness, harness
 from benchmarks.device import __main__ as device
-from benchmarks.device import programs, runner
+from benchmarks.device import programs, runner, timing
 from benchmarks.device.runner import Row
 
 
@@ -26,6 +28,8 @@ def test_every_kind_of_row_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
     assert [x["name"] for x in results[:3]] == ["optax by hand", "annotated by hand", "autocast"]
     assert {x["part"] for x in results} == set(device.PARTS)
     assert all(x["checked"] if x["part"] == "exactness" else x["speed"] > 0 for x in results)
+    forms = programs.BLOCKWISE, programs.OFFLOAD, programs.IN_BACKWARD
+    assert [len(x["checked"]) for x in results if x["name"] in forms] == [1, 1, 1]
     assert "| train | remainder |" in capsys.readouterr().out
 
 
@@ -61,3 +65,23 @@ def test_no_row_starts_that_may_pass_the_budget(monkeypatch, tmp_path, capsys):
     rows = [Row("steps", name, lambda: done.append(1) or {"ms": 1.0}) for name in "abcd"]
     assert len(runner.run(rows, 100, tmp_path / "results")) == 2
     assert "No time was left for: steps: c; steps: d" in capsys.readouterr().out
+
+
+def test_a_wrong_form_fails_and_is_not_timed():
+    x = jax.ShapeDtypeStruct((4,), "float32")
+    doubled = programs.Program(lambda p, s, g: (p, 2 * g), jnp.zeros_like, x, x)
+    result = timing.timed(doubled._replace(plain=lambda p, s, g: (p, g)), 1)
+    assert result == {"failed": ["the plain form's, to 1e+00"]}
+
+
+def test_a_pytorch_without_the_device_is_skipped(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("benchmarks.torch_peer", types.SimpleNamespace(DEVICE="cpu"), raising=False)
+    assert timing.timed_in_torch(None, 1).keys() == {"skipped"}
+
+
+def test_exactness_needs_no_cpu_back_end(monkeypatch):
+    config = types.SimpleNamespace(jax_platforms="cuda")
+    only_a_gpu = types.SimpleNamespace(config=config, devices={None: ["the GPU"]}.__getitem__)
+    monkeypatch.setattr(exactness, "jax", only_a_gpu)
+    assert exactness._reference_device() == "the GPU"

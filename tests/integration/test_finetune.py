@@ -1,119 +1,165 @@
-"""The fine-tune, on a tiny Llama that is written here."""
+"""The fine-tune, on tiny models that are written here."""
 
 import json
+import os
 import re
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import optax_mp as omp
 from examples import data, finetune, hub
-from examples.checkpoints import Checkpoints
 from examples.llama import config as configs
-from examples.llama import files, model
-from tests.helpers import assert_same_bits, bf16, distance, f32, random_tree, rounding_jit
+from examples.llama import export, files, model
+from tests.helpers import assert_same_bits, bf16, distance, f32, rounding_jit
+from tests.integration import families
+from tests.integration.families import write_config
 
-CONFIG = dict(model_type="llama", vocab_size=256, hidden_size=64, intermediate_size=96)
-CONFIG |= dict(num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
-CONFIG |= dict(
-    tie_word_embeddings=True, rope_parameters={"rope_theta": 1e4, "rope_type": "default"}
-)
-
-
-def write_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+CHATS = [{"prompt": f"And {n}?", "completion": "It is " + "so " * (n % 4)} for n in range(30)]
 
 
 @pytest.fixture
-def folder(tmp_path):
-    """In float32 and in shards, with a tokenizer of bytes that would truncate."""
-    source, folder = tmp_path / "source", tmp_path / "tiny"
-    source.mkdir()
-    write_config(source, dtype="bfloat16")
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({x: i for i, x in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.enable_truncation(100)
-    tokenizer.save(str(source / "tokenizer.json"))
-    (source / "chat_template.jinja").write_text("{{ messages }}")
-    config = configs.read(source)
-    weights = random_tree(model.shapes(config))
-    files.export_model(
-        lambda name, layer: (weights[name] if layer is None else weights[name][layer]) / 4,
-        config,
-        source,
-        folder,
-    )
-    (tmp_path / "text").write_text(data.read_text()[:20000])
-    return folder
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    (tmp_path / "data").write_text(data.read_text()[:20000])
+    return families.save(tmp_path / "tiny")
 
 
-def run(folder, *arguments, output="out"):
-    paths = [
-        "--model",
-        folder,
-        "--text",
-        folder.parent / "text",
-        "--output",
-        folder.parent / output,
-    ]
-    sizes = ["--length=32", "--evaluation-length=64", "--learning-rate=0.01", "--batch-size=4"]
-    finetune.main([*map(str, (*paths, *sizes, *arguments))])
+def arguments(folder, *others, output="out"):
+    paths = "--model", folder, "--data", folder.parent / "data", "--output", folder.parent / output
+    return [*map(str, (*paths, "--length=96", "--learning-rate=0.01", "--batch-size=2", *others))]
+
+
+def run(folder, *others, output="out"):
+    finetune.main(arguments(folder, *others, output=output))
     return folder.parent / output
 
 
 def read(folder):
-    config = configs.read(folder)
-    return config, files.Reader(folder, config).read()
+    reader = files.Reader(folder, configs.read(folder))
+    return reader.config, reader.read()
 
 
-def held_out_loss(folder, text):
-    batches = data.Corpus(hub.tokenize(folder, data.read_text(text)), 64, 1).validation(2)
-    return float(model.loss(*read(folder), batches[:, 0]))
+@pytest.mark.parametrize("name", families.CONFIGS)
+def test_each_family_has_the_logits_of_transformers(tmp_path, name):
+    config, weights = read(families.save(tmp_path / "tiny", name))
+    logits = jax.jit(model.logits, static_argnums=0)(config, weights, families.TOKENS)
+    np.testing.assert_allclose(
+        logits[0, -1, :8], json.loads(families.RECORD.read_text())[name], atol=1e-4
+    )
+
+
+def test_a_mistral_has_a_window_unless_it_says_otherwise(tmp_path):
+    write_config(tmp_path, model_type="mistral")
+    assert configs.read(tmp_path).window == 4096
 
 
 @pytest.mark.parametrize(
-    ("arguments", "export"), [([], "model"), (["--rank", 4, "--merge"], "merged")]
+    ("others", "name", "dtype"),
+    [([], "model", "bfloat16"), (["--rank", 4, "--merge", "--accumulate", 2], "merged", "float32")],
 )
-def test_it_learns_and_the_export_has_its_loss(folder, arguments, export, capsys):
-    output = run(folder, "--steps", 40, "--save-every", 40, *arguments)
+def test_it_learns_and_the_export_has_its_loss(folder, others, name, dtype, capsys):
+    if name == "merged":
+        (folder.parent / "data").write_text(json.dumps(CHATS))
+    output = run(folder, "--steps", 30, "--save-every", 30, *others)
     printed = capsys.readouterr().out
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
-    assert "compiled peak" in printed
+    assert "the plain step" in printed
     assert after < before - 0.3
-    assert held_out_loss(output / export, folder.parent / "text") == pytest.approx(after, rel=2e-3)
-    assert json.loads((output / export / "config.json").read_text())["dtype"] == "float32"
-    assert (output / export / "chat_template.jinja").exists()
+    held_out = finetune.FineTune(finetune.arguments(arguments(folder, *others))).held_out
+    batches, (config, weights) = (
+        list(map(held_out.batch, range(8)[: len(held_out)])),
+        read(output / name),
+    )
+    losses = [
+        jax.jit(finetune.loss, static_argnums=0)(config, omp.cast(weights, f32), {}, x)
+        for x in batches
+    ]
+    assert np.average(losses, weights=[x.learned.sum() for x in batches]) == pytest.approx(
+        after, rel=5e-3
+    )
+    assert json.loads((output / name / "config.json").read_text())["dtype"] == dtype
+    assert hub.tokenizer(output / name).chat_template.keys() == {"default", "tool_use"}
     assert (output / "loss.png").read_bytes().startswith(b"\x89PNG")
-    if export == "merged":
+    assert os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.95"
+    if name == "merged":
         adapters = load_file(output / "adapter_model.safetensors")
         assert adapters["base_model.model.model.layers.1.self_attn.k_proj.lora_B.weight"].shape == (
             32,
             4,
         )
-        assert_same_bits(*(read(x)[1]["embed_tokens.weight"] for x in (output / export, folder)))
+        assert_same_bits(weights["embed_tokens.weight"], read(folder)[1]["embed_tokens.weight"])
+    else:
+        assert {x.dtype.name for x in weights.values()} == {dtype}
 
 
-def test_a_run_that_dies_resumes_to_the_same_weights_and_only_with_the_same_settings(
-    folder, monkeypatch
-):
-    arguments, save = ("--steps", 4, "--save-every", 2, "--mode", "remainder"), Checkpoints.save
-    unbroken = run(folder, *arguments, output="unbroken")
+def test_a_run_resumes_to_the_same_weights_and_takes_more_steps(folder, monkeypatch):
+    others, save = (
+        ("--steps", 4, "--save-every", 2, "--mode", "remainder"),
+        finetune.Checkpoints.save,
+    )
+    unbroken = run(folder, *others, output="unbroken")
 
     def save_and_die(*given):
         save(*given)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoints, "save", save_and_die)
+        patch.setattr(finetune.Checkpoints, "save", save_and_die)
         with pytest.raises(KeyboardInterrupt):
-            run(folder, *arguments)
-    with pytest.raises(SystemExit, match=r"another steps.*--output"):
-        run(folder, *arguments, "--steps", 5)
-    assert_same_bits(read(run(folder, *arguments) / "model")[1], read(unbroken / "model")[1])
+            run(folder, *others)
+    with pytest.raises(SystemExit, match=r"with seed=0.*--output"):
+        run(folder, *others, "--seed", 5)
+    exported = run(folder, *others, "--model", f"{folder}/") / "model"
+    assert_same_bits(read(exported)[1], read(unbroken / "model")[1])
+    (exported / "model-mine.safetensors").write_text("mine")
+    run(folder, *others, "--steps", 5)
+    assert distance(read(exported)[1], read(unbroken / "model")[1]) > 0
+    assert len(list(exported.glob("*.safetensors"))) == 3 + 1
+
+
+def test_another_model_in_the_output_is_left_alone(folder):
+    other = shutil.copytree(folder, folder.parent / "out" / "model")
+    with pytest.raises(SystemExit, match=r"didn't write.*another --output"):
+        run(folder)
+    assert_same_bits(read(other)[1], read(folder)[1])
+
+
+def test_an_export_that_is_killed_leaves_the_last_one(folder, monkeypatch):
+    reader, replace = files.Reader(folder, configs.read(folder)), Path.replace
+    target, tokenizer = export.Folder(folder.parent / "out", "a"), hub.tokenizer(folder)
+    export.whole_model(reader.fetch, reader.config, folder, tokenizer, target, 1)
+
+    def die_at_the_last(path, to):
+        if path.name == files.INDEX:
+            raise KeyboardInterrupt
+        replace(path, to)
+
+    monkeypatch.setattr(Path, "replace", die_at_the_last)
+    with pytest.raises(KeyboardInterrupt):
+        export.whole_model(
+            lambda *x: -reader.fetch(*x), reader.config, folder, tokenizer, target, 2
+        )
+    assert_same_bits(read(target.path)[1], reader.read())
+
+
+def test_a_dry_run_needs_only_the_config(folder, capsys):
+    for path in [*folder.glob("*.safetensors"), *folder.glob("tokenizer*")]:
+        path.unlink()
+    assert not run(folder, "--dry-run", "--memory", 1).exists()
+    assert "A step for 1.00 GB" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"alone take.*--mode"):
+        run(folder, "--dry-run", "--memory", 1e-5)
+
+
+def test_a_conversation_sees_no_other(folder):
+    (config, weights), documents = read(folder), np.arange(24)[None] // 10
+    together = model.logits(config, weights, families.TOKENS, documents)[:, 10:20]
+    assert distance(together, model.logits(config, weights, families.TOKENS[:, 10:20])) < 1e-5
 
 
 def test_late_positions_keep_their_angles(folder):
@@ -121,7 +167,7 @@ def test_late_positions_keep_their_angles(folder):
     weights, tokens = omp.cast(omp.cast(weights, bf16), f32), np.arange(1024)[None] ** 2 % 251
 
     def late(weights):
-        return model.logits(config, jax.tree.map(lambda x: 2 * x, weights), tokens)[:, 512:]
+        return model.logits(config, weights, tokens)[:, 512:]
 
     expected = jax.jit(late)(weights)
     ours, no_rules = (
@@ -130,41 +176,25 @@ def test_late_positions_keep_their_angles(folder):
     assert ours < 0.05 < 0.2 < no_rules
 
 
-@pytest.mark.parametrize("field", ["rope_scaling", "rope_parameters"])
-def test_llama_3_stretches_slow_rotations(tmp_path, field):
-    scaling = dict(
-        rope_type="llama3",
-        factor=8,
-        low_freq_factor=1,
-        high_freq_factor=4,
-        original_max_position_embeddings=1256.637,
-    )
-    write_config(tmp_path, **{"rope_parameters": None, field: scaling}, head_dim=8, rope_theta=1e4)
-    # They turn 200, 20, 2 and 0.2 times. The third is a third of the way from 1/8 to 1.
-    expected = [1, 0.1, 0.01 * (1 / 8 + 7 / 24), 0.001 / 8]
-    assert configs.read(tmp_path).rotary_rates == pytest.approx(expected, rel=1e-5)
-
-
-def damage(folder):
-    file = folder / "model-00002-of-00003.safetensors"
-    file.write_bytes(file.read_bytes()[:-9])
+def with_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
 MISTAKES = {
     "hidden_act='gelu'": lambda x: write_config(x, hidden_act="gelu"),
-    "attention_bias=True": lambda x: write_config(x, attention_bias=True),
-    "logit_scale=2": lambda x: write_config(x, logit_scale=2),
+    "quantization_config": lambda x: write_config(x, quantization_config={"bits": 4}),
     "rope_type 'yarn'": lambda x: write_config(
-        x, rope_parameters={"rope_type": "yarn", "factor": 2}
+        x, rope_parameters={"rope_type": "yarn", "factor": 2.0}
     ),
-    "model_type 'gpt2'": lambda x: write_config(x, model_type="gpt2"),
+    "'gpt2'.*llama, mistral, qwen2, qwen3": lambda x: write_config(x, model_type="gpt2"),
+    "Can't read the config": lambda x: (x / "config.json").write_text("{"),
     "no folder": lambda x: x.rename(x.with_name("moved")),
     "lacks tokenizer.json": lambda x: (x / "tokenizer.json").unlink(),
-    "00002-of-00003.safetensors is damaged": damage,
-    "no model.layers.1": lambda x: (x / "model-00003-of-00003.safetensors").unlink(),
-    "no use for": lambda x: save_file({"model.norm.bias": np.ones(1)}, x / "model.safetensors"),
-    "0 tokens": lambda x: (x.parent / "text").write_text(""),
-    "5 tokens": lambda x: (x.parent / "text").write_text("short"),
+    "Can't read the weights": lambda x: (x / "model.safetensors").write_bytes(b"damaged"),
+    "no model.layers.2": lambda x: write_config(x, num_hidden_layers=3),
+    "no use for": lambda x: with_tensors(x, lambda old: old | {"model.norm.bias": np.ones(1)}),
+    "no token to learn from": lambda x: (x.parent / "data").write_text(""),
+    "takes 64 tokens": lambda x: write_config(x, max_position_embeddings=64),
 }
 
 
@@ -174,11 +204,3 @@ def test_a_mistake_gets_one_line(folder, message):
     with pytest.raises(SystemExit, match=message) as refusal:
         run(folder)
     assert "\n" not in str(refusal.value)
-
-
-def test_a_byte_order_mark_and_windows_line_ends_change_no_token(folder):
-    clean, other = folder.parent / "text", folder.parent / "windows"
-    other.write_text(clean.read_text(), "utf-8-sig", newline="\r\n")
-    tokens = [hub.tokenize(folder, data.read_text(path)) for path in (clean, other)]
-    assert len(tokens[0]) == len(clean.read_bytes())
-    np.testing.assert_array_equal(*tokens)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import optax_mp as omp
-from optax_mp._reports.rounding import progress
+from optax_mp._core import progress
 from optax_mp._reports.rounding.runs import Runs
 from tests.autocast.test_rules import THROUGH
 from tests.helpers import arr, assert_same_bits, bf16, distance, f16, random_tree, rounding_jit

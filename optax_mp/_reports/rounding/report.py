@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_mp._autocast import plan, rules, survey
+from optax_mp._autocast import plan, rules
 from optax_mp._autocast.interpreter import Interpreter, rounds_nothing
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.survey import Survey
 from optax_mp._core.dtypes import is_inexact, is_traced
+from optax_mp._core.progress import Progress
 from optax_mp._programs import jaxprs
 from optax_mp._programs.tracing import Traced, tracing
 from optax_mp._programs.wrappers import wrapper_of
 from optax_mp._reports.rounding.groups import Catalogue
-from optax_mp._reports.rounding.progress import Progress
 from optax_mp._reports.rounding.result import RoundingReport
 from optax_mp._reports.rounding.rows import Ranges, Row
 from optax_mp._reports.rounding.runs import Runs
@@ -189,10 +189,10 @@ def rounding_report(
     if not tolerance > 0:
         raise ValueError(f"tolerance must be positive, such as 0.01 for 1%, but got {tolerance}.")
     policy = wrapper.run.policy
-    with tracing(wrapper.fn, args, kwargs, upcast=True) as traced:
+    with wrapper.run.tracing(wrapper.fn, args, kwargs) as (traced, call):
         _check_call(traced, gradients)
     _check_callbacks()
-    call, reference = survey.of_function(traced), traced
+    reference = traced
     if any(matmul.marks for matmul in call.matmuls):
         with rounds_nothing(True), tracing(wrapper.fn, args, kwargs, upcast=True) as inner_off:
             reference = inner_off

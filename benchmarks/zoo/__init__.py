@@ -1,0 +1,1 @@
+"""Models and losses in the ways that people write them, at any size, with random weights."""

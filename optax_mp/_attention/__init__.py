@@ -1,0 +1,1 @@
+"""Recognizing an attention and its mask by what they compute, for `blockwise` and `autocast`."""

@@ -1,0 +1,65 @@
+"""Which part of an attention's mask is a causal triangle or a window."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from optax_mp._attention import sides
+from optax_mp._attention.diagonals import HIDES, Bounds, Diagonals, anything, number
+from optax_mp._attention.frames import Frame
+from optax_mp._attention.recognition import Link
+from optax_mp._attention.sides import Spot
+
+_SHOWS = -1e4  # a key with such a bias still outweighs all that are hidden
+_ALIGNMENT = 8
+
+
+class Band(NamedTuple):
+    """A key is surely hidden unless `first <= query - key <= last`.
+
+    Attributes:
+        shows_a_key: Whether every query surely has a key that isn't hidden.
+    """
+
+    first: int
+    last: int
+    shows_a_key: bool
+
+    def hides_some(self, frame: Frame) -> bool:
+        return (self.first, self.last) != (1 - frame.keys.size, frame.queries.size - 1)
+
+    def keys_of(self, queries: range, keys: int) -> range:
+        """All that these queries may see. If that is none, their softmax is over all."""
+        start, end = max(queries.start - self.last, 0), min(queries.stop - self.first, keys)
+        if start >= end:
+            return range(keys)
+        return range(start - start % _ALIGNMENT, min(end + -end % _ALIGNMENT, keys))
+
+
+def _after(links: Sequence[Link], frame: Frame, diagonals: Diagonals, scores: Bounds) -> Bounds:
+    for link in links:
+        spot = sides.spot_of(link, frame)
+        for side in filter(None, sides.beside(link, frame)):
+            diagonals.bounds(side)
+        scores = diagonals.bounds(spot, {(spot.operands() or [])[link.position]: scores})
+    return scores
+
+
+def band_of(links: Sequence[Link], frame: Frame, diagonals: Diagonals) -> Band:
+    """`links` lead from the scores to the softmax."""
+    offsets, keys = diagonals.offsets, frame.keys.size
+    highest = _after(links, frame, diagonals, anything(None)).high
+    live = offsets[np.broadcast_to(~(highest <= HIDES), offsets.shape)]
+    first, last = (live if live.size else offsets)[[0, -1]].tolist()
+    shown = np.broadcast_to(_after(links, frame, diagonals, number(0)).low > _SHOWS, offsets.shape)
+    before = np.concatenate([[0], shown.cumsum()])  # query q has `keys` diagonals from the q-th on
+    return Band(first, last, bool((before[keys:] > before[:-keys]).all()))
+
+
+def constant_within(spot: Spot, band: Band, diagonals: Diagonals) -> float | None:
+    """Its value, if it has just one throughout the band."""
+    bounds, offsets = diagonals.bounds(spot), diagonals.offsets
+    inside = (band.first <= offsets) & (offsets <= band.last)
+    low, high = (np.broadcast_to(x, offsets.shape)[inside] for x in bounds[:2])
+    return float(low[0]) if low.min() == high.max() else None

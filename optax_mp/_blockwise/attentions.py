@@ -1,0 +1,140 @@
+"""The plan for an attention: its blocks in XLA, and what a kernel would be asked."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from optax_mp._attention import frames, layouts, masks, recognition, terms
+from optax_mp._attention.diagonals import Diagonals
+from optax_mp._attention.frames import Frame
+from optax_mp._attention.masks import Band
+from optax_mp._attention.recognition import Link, Mixing, Scores
+from optax_mp._attention.sides import Sides
+from optax_mp._attention.terms import Terms
+from optax_mp._blockwise.blocks import block_count
+from optax_mp._core.dtypes import is_floating
+from optax_mp._programs import costs
+from optax_mp._programs.graph import Call, Node
+
+_BANDS = 8  # each is a program of its own. Eight leave 56% of a causal attention's work.
+_LEAST_QUERIES = 16
+_CALLED = {"tanh": "a soft cap", "stop_gradient": "a stop_gradient", "select_n": "a mask's filler"}
+
+
+class Strip(NamedTuple):
+    """Some neighbouring queries with the keys that they may see, in `blocks` blocks."""
+
+    queries: range
+    keys: range
+    blocks: int
+
+
+class Attention(NamedTuple):
+    """One attention of the program.
+
+    Attributes:
+        head_blocks: How many blocks of heads there are. Each runs all `strips`.
+        all_keys: The strip for scores in which some query has no key.
+        terms: For a kernel, or why there are none. None if no kernel is wanted.
+    """
+
+    scores: Scores
+    mixing: Mixing
+    frame: Frame
+    band: Band
+    sides: Sides
+    head_blocks: int
+    strips: list[Strip]
+    all_keys: Strip
+    terms: Terms | str | None
+
+    @property
+    def matmuls(self) -> tuple[Node, Node]:
+        return self.scores.matmul, self.mixing.matmul
+
+
+def _devices_along(frame: Frame, factor: layouts.Factor) -> int:
+    """As Explicit axes say."""
+    found = [1]
+    for value, layout in frame.operands:
+        if any(x.holds(factor) for x in layouts.flat(layout)):
+            found.append(costs.devices_along(value, layouts.cut_of(layout, factor).axis))
+    return max(found)
+
+
+def _obstacle(link: Link) -> str:
+    what = _CALLED.get(link.node.name, link.node.name)
+    return f"a kernel can't express {what} at {link.node.source_line}"
+
+
+def _terms(
+    scores: Scores, mixing: Mixing, frame: Frame, band: Band, diagonals: Diagonals
+) -> Terms | str:
+    for node, *_ in (x for x in mixing.chain.links if x.node.name not in terms.NEUTRAL):
+        return f"its weights are changed at {node.source_line}, as by dropout"
+    # A kernel's window has the main diagonal in it.
+    band = band._replace(first=min(band.first, 0), last=max(band.last, 0))
+    if frame.queries.size - frame.keys.size > band.last:
+        return "some queries have no key in their window"
+    found = terms.terms_of(scores.chain.links, frame, band, diagonals)
+    return found if isinstance(found, Terms) else _obstacle(found)
+
+
+class Finder:
+    def __init__(self, max_bytes: float, wants_kernel: bool) -> None:
+        self._max_bytes, self._wants_kernel = max_bytes, wants_kernel
+        self._diagonals: Callable[[int, int], Diagonals] = functools.cache(Diagonals)
+
+    def _blocks(self, scores: Scores, frame: Frame, band: Band) -> tuple[int, list[Strip], Strip]:
+        result, queries, keys = scores.matmul.results[0], frame.queries.size, frame.keys.size
+        unseen, heads = costs.unseen_devices(result), frame.batch[-1]
+        blocks = costs.bytes_on_a_device(result) / self._max_bytes
+        bands = min(_BANDS, queries // _LEAST_QUERIES) if band.hides_some(frame) else 1
+        length = math.ceil(queries / max(bands, 1))
+        head_blocks = 1
+        if _devices_along(frame, heads) == 1:
+            head_blocks = block_count(heads.size, blocks * length / queries, 1, unseen)
+
+        def strip(own: range, seen: range) -> Strip:
+            share = len(own) * len(seen) / (queries * keys * head_blocks)
+            return Strip(own, seen, block_count(len(own), blocks * share, 1, unseen))
+
+        parts = (range(x, min(x + length, queries)) for x in range(0, queries, length))
+        strips = [strip(x, band.keys_of(x, keys)) for x in parts]
+        return head_blocks, strips, strip(range(queries), range(keys))
+
+    def _of(self, scores: Scores, call: Call) -> Attention | str | None:
+        """None for what is no attention, and the reason for one that has no plan here."""
+        weights = recognition.softmax_of(scores, call)
+        mixing = weights and recognition.mixing_of(scores, weights, call)
+        if not mixing:
+            is_mixed = weights and recognition.reaches_a_matmul(weights.end, call)
+            return "its weights are also returned, or used elsewhere" if is_mixed else None
+        if (frame := frames.frame_of(scores, mixing)) is None:
+            return None
+        if _devices_along(frame, frame.queries) * _devices_along(frame, frame.keys) > 1:
+            return "its tokens are sharded"
+        diagonals, sides = self._diagonals(frame.queries.size, frame.keys.size), Sides(frame)
+        band = masks.band_of(scores.chain.links, frame, diagonals)
+        found = _terms(scores, mixing, frame, band, diagonals) if self._wants_kernel else None
+        # The gradient of a whole bias would be summed once for each block. A stretch cuts it.
+        given = (x.value for x in sides.read if x.queries and x.keys and x.value.constant is None)
+        is_small = costs.bytes_on_a_device(scores.matmul.results[0]) <= self._max_bytes
+        if not isinstance(found, Terms) and (is_small or any(is_floating(x.dtype) for x in given)):
+            return found
+        blocks = self._blocks(scores, frame, band)
+        return Attention(scores, mixing, frame, band, sides, *blocks, found)
+
+    def in_call(self, call: Call) -> Iterator[tuple[Node, Attention | str]]:
+        for node in call.nodes:
+            if node.name != "dot_general" or not call.readers[node.results[0]]:
+                continue
+            if self._wants_kernel or costs.bytes_on_a_device(node.results[0]) > self._max_bytes:
+                scores = recognition.scores_of(node, call)
+                if found := scores and self._of(scores, call):
+                    yield node, found
+
+
+def in_xla(matmul: Node, reason: str) -> str:
+    return f"blockwise runs the attention at {matmul.source_line} without the kernel: {reason}."

@@ -1,0 +1,91 @@
+"""An attention in XLA: by heads, and in bands of queries with only the keys that they may see."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_mp._attention import sides
+from optax_mp._attention.diagonals import HIDES
+from optax_mp._blockwise.attentions import Attention, Strip
+from optax_mp._blockwise.blocks import Blocks
+from optax_mp._core.sharding import varying_like
+from optax_mp._programs.graph import Node
+from optax_mp._programs.precision import BANDS_SCOPE
+from optax_mp._slicing.cuts import Cut
+
+_Result = tuple[jax.Array, jax.Array]  # the mixed values, and the least of the queries' top scores
+
+
+def _matmul(node: Node, left: jax.Array, right: jax.Array, summed: int) -> jax.Array:
+    """The last axis of `left` with that one of `right`, whose first axes are the batch."""
+    batch = tuple(range(right.ndim - 2))
+    numbers = ((left.ndim - 1,), (right.ndim + summed,)), (batch, batch)
+    with node.in_its_place():
+        options = {name: node.params[name] for name in ("precision", "preferred_element_type")}
+        left, right = varying_like([left, right], [left, right])
+        return lax.dot_general(left, right, numbers, **options)
+
+
+def _strip(plan: Attention, strip: Strip, arrays: Sequence, leaves: list, heads: dict) -> _Result:
+    (queries, keys, count), links = strip, len(plan.scores.chain.links)
+    query = arrays[0][..., queries.start : queries.stop, :]
+    key, value = (x[..., keys.start : keys.stop, :] for x in arrays[1:])
+    seen = {-1: np.array(keys, np.int32)} if len(keys) < plan.frame.keys.size else {}
+
+    def block(rows: jax.Array, own: list, shared: list) -> _Result:
+        beside = plan.sides.block(shared[2:], {**seen, **heads, -2: queries.start + rows})
+        scores = _matmul(plan.scores.matmul, own[0], shared[0], -1)
+        scores = sides.through(plan.scores.chain.links, scores, beside[:links])
+        weights = jax.nn.softmax(scores.astype(plan.mixing.dtype))
+        weights = sides.through(plan.mixing.chain.links, weights, beside[links:])
+        top = lax.stop_gradient(scores).max(-1).min() if _is_checked(plan) else jnp.zeros(())
+        return _matmul(plan.mixing.matmul, weights, shared[1], -2), top
+
+    blocks, cut = Blocks(len(queries), count), Cut.along(query.ndim - 2, query.shape)
+    return _joined(blocks, cut, *blocks.map(block, [(query, cut)], [key, value, *leaves]))
+
+
+def _joined(blocks: Blocks, cut: Cut, stacks: _Result, last: _Result | None) -> _Result:
+    top = stacks[1].min() if last is None else jnp.minimum(stacks[1].min(), last[1])
+    return blocks.joined(stacks[0], last[0] if last else None, cut), top
+
+
+def _by_heads(plan: Attention, strips: Sequence[Strip], arrays: Sequence, leaves: list) -> _Result:
+    axis = len(plan.frame.batch) - 1
+
+    def of_heads(rows: jax.Array | None, own: Sequence, leaves: list) -> _Result:
+        heads = {} if rows is None else {axis: rows}
+        mixed, tops = zip(*(_strip(plan, strip, own, leaves, heads) for strip in strips))
+        return jnp.concatenate(mixed, -2), jnp.stack(tops).min()
+
+    if plan.head_blocks == 1:
+        return of_heads(None, arrays, leaves)
+    blocks, cut = Blocks(arrays[0].shape[axis], plan.head_blocks), Cut.along(axis, arrays[0].shape)
+    return _joined(blocks, cut, *blocks.map(of_heads, [(x, cut) for x in arrays], leaves))
+
+
+def _is_checked(plan: Attention) -> bool:
+    return len(plan.strips) > 1 and not plan.band.shows_a_key
+
+
+def with_all_keys(plan: Attention, arrays: Sequence[Any], leaves: list[Any]) -> jax.Array:
+    """For a branch that seldom runs, and so must save nothing for its derivative."""
+    return jax.checkpoint(lambda *x: _by_heads(plan, [plan.all_keys], *x)[0])(arrays, leaves)
+
+
+def attend(plan: Attention, arrays: Sequence[Any], leaves: list[Any]) -> jax.Array:
+    """The query, the key, the value and the result are as the frame has them."""
+    is_banded = plan.band.hides_some(plan.frame)
+    with jax.named_scope(BANDS_SCOPE) if is_banded else contextlib.nullcontext():
+        mixed, top = _by_heads(plan, plan.strips, arrays, leaves)
+        if not _is_checked(plan):
+            return mixed
+        # A query with no key gets a mean over all of them, those outside its band too.
+        return lax.cond(
+            top > HIDES / 10, lambda: mixed, lambda: with_all_keys(plan, arrays, leaves)
+        )

@@ -1,0 +1,41 @@
+"""What `train_step` has chosen for one shape of its arguments."""
+
+import dataclasses
+
+from optax_mp._core.tables import Report, Table
+from optax_mp._train_step.budgets import size
+from optax_mp._train_step.forms import Remedies
+
+
+def named(remedies: Remedies) -> str:
+    return ", ".join(remedies) or "the plain step"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class StepPlan(Report):
+    """The form that a step takes. Bytes are for each device.
+
+    Attributes:
+        remedies: Some of "checkpoint", "blockwise", "offload" and "step_in_backward".
+        peak_bytes: The compiled peak, with the weights and the state.
+        resident_bytes: The weights and the state.
+        max_bytes: The budget.
+        tried: The compiled peak of each form that was compiled, by its remedies.
+        code: Makes the same step by hand, from `loss` and `tx`.
+    """
+
+    remedies: Remedies
+    peak_bytes: int
+    resident_bytes: int
+    max_bytes: float
+    tried: dict[Remedies, float]
+    code: str
+
+    def _table(self) -> Table:
+        rows = [
+            (named(x), size(peak), "taken" if x == self.remedies else "too large")
+            for x, peak in self.tried.items()
+        ]
+        budget = "no limit" if self.max_bytes == float("inf") else size(self.max_bytes)
+        summary = f"Weights and state take {size(self.resident_bytes)}. By hand:\n\n{self.code}"
+        return Table(f"A step for {budget} on each device", ("form", "peak", ""), rows, summary)

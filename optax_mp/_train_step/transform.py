@@ -1,0 +1,93 @@
+"""`train_step`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from optax_mp._blockwise.transform import blockwise
+from optax_mp._core import checks
+from optax_mp._core.trees import PyTree
+from optax_mp._train_step import arguments, forms
+from optax_mp._train_step.arguments import Signature
+from optax_mp._train_step.budgets import Budget
+from optax_mp._train_step.plans import StepPlan
+from optax_mp._train_step.search import Chosen, Search
+
+_LARGEST_BLOCK = 2**28
+_BLOCKS_IN_THE_ROOM = 8  # a stretch holds a few at once
+
+
+class _Step:
+    def __init__(self, forms: forms.Forms, max_memory: float | None) -> None:
+        self._forms, self._max_memory = forms, max_memory
+        self._chosen: dict[Signature, Chosen] = {}
+
+    def _for(self, signature: Signature) -> Chosen:
+        if (chosen := self._chosen.get(signature)) is None:
+            dtype = forms.dtype_for(signature.tree(signature.types)[0])
+            budget = Budget.of(self._max_memory, signature)
+            room = max(budget.bytes - signature.resident_bytes, 1) / _BLOCKS_IN_THE_ROOM
+            block = 2 ** math.floor(math.log2(min(room, _LARGEST_BLOCK)))
+            own = self._forms._replace(dtype=dtype, max_bytes=block)
+            chosen = self._chosen[signature] = Search(own, signature, budget).run()
+        return chosen
+
+    def plan(self, params: PyTree, state: PyTree, *batch: Any, **extra: Any) -> StepPlan:
+        """The form for these arguments, or for their shapes. It compiles, but runs nothing."""
+        return self._for(arguments.taken_apart(params, state, batch, extra)[1]).plan
+
+    def __call__(self, params: PyTree, state: PyTree, *batch: Any, **extra: Any) -> tuple:
+        arrays, signature = arguments.taken_apart(params, state, batch, extra)
+        carried, others = tuple(arrays[: signature.carried]), tuple(arrays[signature.carried :])
+        results, value = self._for(signature).compiled(carried, others)
+        return *signature.tree([*results, *others])[:2], value
+
+
+def train_step(
+    loss: Callable,
+    tx: optax.GradientTransformation,
+    *,
+    max_memory: float | None = None,
+    has_aux: bool = False,
+    attention: Callable | str | None = None,
+) -> _Step:
+    """The usual train step, jitted and donated, in the fastest form that fits the device.
+
+    The loss runs under `autocast`: in float16 if the weights are, and otherwise in bfloat16. If the
+    compiled step needs too much memory, it takes remedies that change no number but for the order
+    of sums: a checkpoint around the bodies of scans, `blockwise`, `offload` and `step_in_backward`.
+    It never changes the optimizer. If nothing fits, a `ValueError` names a mode that would.
+
+    Args:
+        loss: `loss(params, *batch)`, a float32 function of trees or of an Equinox model.
+        tx: The optimizer.
+        max_memory: The bytes that a step may take on each device, with the weights and the state.
+            None is the device's limit, and on a CPU no limit.
+        has_aux: Whether `loss` returns a pair of the loss and something else.
+        attention: A kernel for every attention, as for `blockwise`.
+
+    Returns:
+        `step(params, state, *batch, **extra)`, which gives the new weights and state, sharded as
+        they came, and the result of `loss`. `extra` goes to `tx.update`. `step.plan` takes the same
+        arguments or their shapes, and gives a `StepPlan`. Each shape of batch gets its own.
+
+    Examples:
+        >>> tx = omp.mixed_precision(optax.sgd(0.25))
+        >>> params, state = omp.cast_and_init(tx, jnp.zeros(2), jnp.bfloat16)
+        >>> step = omp.train_step(lambda w, x: ((w - x) ** 2).sum(), tx, max_memory=24e9)
+        >>> step.plan(params, state, jnp.ones(2)).remedies
+        ()
+        >>> params, state, value = step(params, state, jnp.ones(2))
+        >>> print(params, value)
+        [0.5 0.5] 2.0
+    """
+    blockwise(loss, attention=attention)  # which checks both
+    if max_memory is not None:
+        if isinstance(max_memory, bool | str):
+            raise TypeError(f"max_memory must be bytes, such as 24e9, but got {max_memory!r}.")
+        wanted = "a positive number of bytes, such as 24e9"
+        max_memory = float(checks.number("max_memory", max_memory, lambda x: x > 0, wanted))
+    optimizer = checks.transformation("tx", tx)
+    return _Step(forms.Forms(loss, optimizer, has_aux, attention, None, _LARGEST_BLOCK), max_memory)
