@@ -32,7 +32,7 @@ test-examples: $(VENV)/.has-test
 test-jax: $(VENV)/.has-test
 	$(ON_EIGHT) -k "not int8"
 	$(PYTEST) tests/precision/test_master.py tests/clipping/test_clipping.py
-	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/autocast \
+	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/test_train_step.py tests/autocast \
 		tests/slicing tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
 		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
 		tests/integration/test_frameworks.py tests/reports/test_rounding.py

@@ -39,30 +39,30 @@ validation:
 
 nav:
   - index.md
-  - Start:
+  - Train in 16 bits:
       - tutorial.md
       - moving.md
       - frameworks.md
       - recipes.md
       - trainers.md
-      - finetune.md
       - migrating.md
-  - Guides:
+  - Fit a card:
+      - memory.md
+      - devices.md
+      - finetune.md
+  - Look up:
       - autocast.md
       - chains.md
       - accumulation.md
       - clipping.md
-      - memory.md
       - muon.md
       - checkpoints.md
-      - devices.md
       - troubleshooting.md
+      - reference.md
+      - upgrading.md
   - Figures:
       - accelerators.md
       - performance.md
-  - reference.md
-  - glossary.md
   - The project:
-      - upgrading.md
       - contributing.md
       - architecture.md

@@ -8,7 +8,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOK = "examples/debugging.ipynb"
-_ENTRY = re.compile(r"^- `(\w+)(?:\(.*\))?`\n  .*$", re.M)
+_ENTRY = re.compile(r"^- `(\w+)(?:\(.*\))?`(?:\n  .*)?$", re.M)
 
 
 def on_files(files: Files, config: Any) -> Files:

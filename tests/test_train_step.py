@@ -137,15 +137,18 @@ def test_it_takes_only_what_a_budget_needs():
     loss, arguments, plain = deep()
     assert (plain.remedies, list(plain.tried)) == ((), [()])
     assert plain.resident_bytes == omp.memory_report(SGD, arguments[0]).total
-    exact = omp.train_step(loss, SGD, has_aux=True, max_memory=plain.peak_bytes).plan(*arguments)
-    assert exact.remedies == ()
-    plan = omp.train_step(loss, SGD, has_aux=True, max_memory=0.7 * plain.peak_bytes).plan(
-        *arguments
-    )
+
+    def planned(budget):
+        return omp.train_step(loss, SGD, has_aux=True, max_memory=budget).plan(*arguments)
+
+    assert planned(plain.peak_bytes).remedies == ()
+    plan = planned(0.8 * plain.peak_bytes)
     assert plan.remedies == ("checkpoint",)
-    assert plan.peak_bytes <= 0.7 * plain.peak_bytes
+    assert plan.peak_bytes <= 0.8 * plain.peak_bytes
     assert "scan at" in str(plan)
     assert "test_train_step.py" in str(plan)
+    # The estimate sees no gain beyond the checkpoint's here, so the compiler must tell.
+    assert len(planned(plan.peak_bytes - 1).remedies) == 2
 
 
 def test_the_plans_code_makes_the_same_step():

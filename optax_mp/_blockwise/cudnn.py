@@ -13,8 +13,8 @@ def _obstacle(query: jax.Array, key: jax.Array, options: dict[str, Any]) -> str 
     lengths = query.shape[1], key.shape[1]
     if options.get("local_window_size", (0, 0))[1]:
         return "cuDNN has no window to the right"
-    if options.keys() & {"mask", "bias"} and any(x % 2 for x in lengths):
-        return f"with a mask or a bias, cuDNN's derivative needs even lengths, and not {lengths}"
+    if any(x % 2 for x in lengths):
+        return f"cuDNN's derivative needs even lengths, and not {lengths}"
     capability = getattr(jax.local_devices()[0], "compute_capability", None)
     if capability and float(capability) < 8:
         return "cuDNN needs an Ampere GPU or a later one"

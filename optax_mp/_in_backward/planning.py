@@ -83,13 +83,15 @@ def _warning(found: Sequence[tuple[str, str]]) -> str | None:
     )
 
 
-def _come_at_once(gradients: Sequence[Value]) -> bool:
-    """Whether one loop or branch gives most of them, so that a second pass would free nothing."""
-    sizes: collections.Counter = collections.Counter()
-    for x in gradients:
-        source = x.viewed().node
-        sizes[source if source and source.kind not in (None, "checkpoint") else None] += x.size
-    return any(node and 2 * size > sizes.total() for node, size in sizes.items())
+def _come_at_once(gradients: Sequence[Value], call: Call) -> bool:
+    """Whether one loop or branch gives most of them, so that a second pass would free nothing.
+
+    It goes by their sizes: JAX moves casts, transposes and sums out of a loop.
+    """
+    sizes = collections.Counter(x.size for x in gradients)
+    calls = (x for x in call.nodes if x.is_backward and x.kind not in (None, "checkpoint"))
+    given = (collections.Counter(x.size for x in node.results) & sizes for node in calls)
+    return any(2 * sum(own.elements()) > sum(sizes.elements()) for own in given)
 
 
 def plan(program: Program, result_paths: Sequence[str]) -> Plan:
@@ -113,6 +115,6 @@ def plan(program: Program, result_paths: Sequence[str]) -> Plan:
     has_most_weights = 2 * sum(x.size for x in scanned) >= total
     if scanned and (has_more_leaves or has_most_weights):
         return Plan(call, by_layers=loops.passes(analysis), warning=warning)
-    if _come_at_once(gradients):
+    if _come_at_once(gradients, call):
         return Plan(call, warning=_IN_A_LOOP)
     return Plan(call, by_leaves=unrolled.plan(call, gradients), warning=warning)

@@ -69,4 +69,5 @@ def run(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]
     first, second = threefry2x32_p.bind(
         *(placed_like(x, like) for x in varying_like([*spread, *index], [*spread, *index]))
     )
-    return [(first ^ second).astype(like.dtype)]
+    # The hash's own rule for types forgets along which axes it varies.
+    return [varying_like((first ^ second).astype(like.dtype), spread)]

@@ -19,6 +19,7 @@ from optax_mp._train_step.plans import StepPlan, named
 
 _SAFETY = 0.9  # no form that fits may be passed over, so the estimate must stay low
 _LEAST_SEEN = 1 / 3  # of what a remedy saves, the estimate sees at least this part
+_Form = tuple[Remedies, jax.stages.Compiled]
 
 
 class Chosen(NamedTuple):
@@ -83,14 +84,24 @@ class Search:
         with quietly(), tracing(self._forms.loss, (params, *batch), {}, upcast=True) as traced:
             return Call(traced.program)
 
-    def _first_that_fits(self, ladder: list[Remedies]) -> tuple[Remedies, jax.stages.Compiled]:
+    def _pruned(self, remedies: Remedies, compiled: Any, ladder: list[Remedies]) -> _Form:
+        """Without each remedy that the compiler shows to be needless, the slowest first."""
+        for name in reversed(remedies):
+            fewer = tuple(x for x in remedies if x != name)
+            is_open = fewer in ladder and fewer not in self._peaks
+            may_fit = is_open and self._estimate(fewer) <= self._budget.bytes
+            if may_fit and (smaller := self._compiled(fewer)):
+                remedies, compiled = fewer, smaller
+        return remedies, compiled
+
+    def _first_that_fits(self, ladder: list[Remedies]) -> _Form:
         for remedies in filter(self._may_fit, ladder):
             if compiled := self._compiled(remedies):
                 return remedies, compiled
         # The estimate may have been wrong, and the error needs a figure.
         for remedies in dict.fromkeys([min(ladder, key=self._estimate), ladder[-1]]):
             if remedies not in self._peaks and (compiled := self._compiled(remedies)):
-                return remedies, compiled
+                return self._pruned(remedies, compiled, ladder)
         raise self._budget.refusal(self._signature, min(self._peaks.values()))
 
     def run(self) -> Chosen:

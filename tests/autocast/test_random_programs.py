@@ -35,7 +35,7 @@ def mixing(width):
 
 AFTER = {
     "tanh": jnp.tanh,
-    "softmax": lambda y: jax.nn.softmax(y + jnp.arange(y.shape[1])),  # a bias: nothing is centred
+    "softmax": lambda y: jax.nn.softmax(y + jnp.arange(y.shape[1])),
     "blur": lambda y: blur(jnp.tanh(y)),
     "sin": jnp.sin,
     "constant": lambda y: jnp.tanh(y) @ mixing(y.shape[1]),

@@ -108,7 +108,8 @@ def test_a_packed_leaf_of_an_nnx_optimizer_is_carried_over():
         model, optimizer = make(MODES["full"])
         train(model, optimizer, (1,))
         params = nnx.state(model)
-        adam = omp.carry_over(optimizer, params, optax.scale_by_adam().init(params), params)
+        fresh = optax.scale_by_adam().init(params)
+        adam = omp.carry_over(optimizer, params, fresh, params, same_moments=True)
     assert adam.mu["bias"][...].any()
 
 

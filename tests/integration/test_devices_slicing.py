@@ -1,4 +1,4 @@
-"""`step_in_backward` and `blockwise` on eight devices."""
+"""`step_in_backward`, `blockwise` and `train_step` on eight devices."""
 
 import functools
 import re
@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_mp as omp
 from tests.helpers import bf16, distance, random_tree, rounding_jit
+from tests.slicing import attentions
 from tests.slicing.test_blockwise import largest
 from tests.slicing.test_step_in_backward import OPTIMIZERS, STACK, stacks_made
 
@@ -59,7 +60,7 @@ def test_blocks_gather_nothing(mesh, axes):
     def loss(head, x):
         return jax.nn.logsumexp(x @ head, axis=-1).mean()
 
-    plain, split = map(jax.value_and_grad, (loss, omp.blockwise(loss, max_bytes=2**18)))
+    plain, split = map(jax.value_and_grad, (loss, omp.blockwise(loss, max_bytes=2**15)))
     assert largest(split, head, x) <= largest(plain, head, x) / 4
     assert distance(jax.jit(split)(head, x), jax.jit(plain)(head, x)) < 1e-5
     program = jax.jit(split).lower(head, x).compile().as_text()
@@ -67,13 +68,13 @@ def test_blocks_gather_nothing(mesh, axes):
 
 
 def test_lookups_and_dropout_under_shard_map():
-    head, x = random_tree({"head": (16, 512), "x": (8 * 64, 16)}).values()
+    head, x = random_tree({"head": (16, 512), "x": (8 * 256, 16)}).values()
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
 
     def local(head, x):
         key = jax.random.fold_in(jax.random.key(0), jax.lax.axis_index("x"))
-        logits = jax.nn.log_softmax(x @ head * jax.random.bernoulli(key, 0.9, (64, 512)))
-        return jax.lax.pmean(logits[jnp.arange(64), jnp.arange(64) * 3].mean(), "x")
+        logits = jax.nn.log_softmax(x @ head * jax.random.bernoulli(key, 0.9, (256, 512)))
+        return jax.lax.pmean(logits[jnp.arange(256), jnp.arange(256) * 2].mean(), "x")
 
     def mapped(fn):
         return jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
@@ -81,5 +82,55 @@ def test_lookups_and_dropout_under_shard_map():
     blocks = functools.partial(omp.blockwise, max_bytes=2**14)
     expected = jax.jit(jax.value_and_grad(mapped(local)))(head, x)
     for split in map(jax.value_and_grad, (blocks(mapped(local)), mapped(blocks(local)))):
-        assert largest(split, head, x) < 64 * 512
+        assert largest(split, head, x) < 256 * 512
         assert distance(jax.jit(split)(head, x), expected) < 1e-5
+
+
+def by_batch(mesh):
+    """The attentions' inputs, with four times their batch."""
+    params, data = jax.tree.map(jnp.asarray, (attentions.PARAMS, attentions.DATA))
+    grown = jax.tree.map(lambda x: on(mesh, jnp.concatenate([x] * 4), "x"), (params, data))
+    return grown[0] | {"table": on(mesh, params["table"])}, grown[1]
+
+
+@pytest.mark.parametrize("kernel", [None, attentions.by_jax], ids=["xla", "kernel"])
+@pytest.mark.parametrize("name", ["jax, grouped", "documents"])
+def test_an_attention_stays_on_its_devices(mesh, name, kernel):
+    loss, arguments = attentions.loss_of(attentions.ATTENTIONS[name][0]), by_batch(mesh)
+    split = jax.value_and_grad(omp.blockwise(loss, max_bytes=2**14, attention=kernel))
+    compiled = jax.jit(split).lower(*arguments).compile()
+    assert distance(compiled(*arguments), jax.jit(jax.value_and_grad(loss))(*arguments)) < 1e-5
+    assert not re.findall("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("kernel", [None, attentions.by_jax], ids=["xla", "kernel"])
+def test_an_attention_under_shard_map(kernel):
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
+    loss = attentions.loss_of(attentions.ATTENTIONS["linen"][0])
+    specs = dict.fromkeys("qkv", P("x")) | {"table": P()}, P("x")
+    mapped = jax.shard_map(
+        lambda *given: jax.lax.psum(loss(*given), "x"), mesh=mesh, in_specs=specs, out_specs=P()
+    )
+    split = omp.blockwise(mapped, max_bytes=2**14, attention=kernel)
+    assert distance(*(jax.jit(jax.grad(fn))(*by_batch(mesh)) for fn in (split, mapped))) < 1e-5
+
+
+def test_train_step_has_a_budget_for_each_device_and_keeps_the_shardings(mesh):
+    tx = omp.mixed_precision(omp.adamw(1e-2))
+    weights = on(mesh, optax.tree.scale(0.1, random_tree({"head": (16, 2048)})), None, "x")
+    x = on(mesh, random_tree({"x": (2048, 16)})["x"], "x")
+
+    def loss(params, x):
+        head = jax.reshard(params["head"], P()) if mesh.explicit_axes else params["head"]
+        return jax.nn.logsumexp(x @ head, axis=-1).mean()
+
+    start = omp.cast_and_init(tx, weights, bf16)
+    step, wanted = omp.train_step(loss, tx, max_memory=2e6), loss(weights, x)
+    plan = step.plan(*start, x)
+    assert plan.remedies == ("blockwise",)
+    assert plan.resident_bytes < 1.01 * 14 * 16 * 2048 / 8
+    params, state, value = step(*start, x)
+    assert distance(value, wanted) < 1e-3
+    large = [x for x in jax.tree.leaves((params, state)) if x.ndim == 2]
+    assert [x.sharding for x in large] == [weights["head"].sharding] * 4
+    assert step.plan(params, state, x) is plan

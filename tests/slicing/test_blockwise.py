@@ -17,6 +17,8 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 import optax_mp as omp
+from optax_mp._blockwise.planning import Planner
+from optax_mp._programs.graph import Call
 from optax_mp._slicing.random_bits import _times
 from tests.helpers import bf16, distance, random_tree, rounding_jit
 
@@ -246,6 +248,15 @@ def test_the_heads_gradient_is_summed_in_float32(nested):
     gradient = jax.grad(nested(loss))
     assert largest(gradient, head, x) < len(x) * 64
     assert (rounding_jit(gradient)(head, x) == 128).all()  # 512 blocks; bfloat16 stops after 256
+
+
+def test_the_plan_cuts_the_axis_whose_blocks_read_the_least():
+    """A block of rows reads the whole head, and a block of words all rows."""
+    for rows, words in ((4096, 512), (512, 4096)):
+        operands = jnp.ones((rows, 16)), jnp.ones((16, words))
+        call = Call(jax.make_jaxpr(lambda x, head: jnp.exp(x @ head).sum())(*operands))
+        (loop,) = Planner(call, 2**20, False, False).whole(call).loops
+        assert (loop.count, loop.exits[0].cut.size) == (8, 4096)
 
 
 def test_where_nothing_is_large_the_program_is_the_same():

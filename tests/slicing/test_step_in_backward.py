@@ -131,7 +131,7 @@ def assert_same_run(tx, loss, start, steps=range(4)):
         before = omp.master_params(*start[::-1])
         moved = [optax.tree.sub(omp.master_params(x[1], x[0]), before) for x in (actual, expected)]
         for x, y in zip(*(jax.tree.leaves((m, s[1])) for m, s in zip(moved, (actual, expected)))):
-            assert np.array_equal(x, y, equal_nan=True) or distance(x, y) < 0.01
+            assert np.array_equal(x, y, equal_nan=True) or distance(x, y) < 2e-3
         assert jax.tree.structure(actual) == jax.tree.structure(expected)
         for key, value in expected[2].items():
             np.testing.assert_allclose(actual[2][key], value, rtol=1e-3)
@@ -211,6 +211,35 @@ def test_an_optimizer_that_mixes_the_layers_is_right_and_draws_a_warning():
     ) as said:
         assert_same_run(tx, loss, start)
     assert "down" not in str(said[0].message)
+
+
+def test_a_model_that_is_called_twice_or_in_a_loop_runs_once_and_draws_a_warning():
+    tx, (weights, once) = OPTIMIZERS["adamw"][0], model("scanned")
+    arguments = *omp.cast_and_init(tx, weights, bf16), TOKENS[0]
+    losses = {
+        "Join the batches": lambda p, x: once(p, x[:4]) - once(p, x[4:]),
+        "inside a loop": lambda p, x: lax.map(
+            functools.partial(once, p), x.reshape(2, 4, -1)
+        ).sum(),
+    }
+    for remedy, loss in losses.items():
+        plain = step_of(tx, loss)
+        with pytest.warns(omp.MixedPrecisionWarning, match=remedy) as said:
+            work = operations("gpu", omp.step_in_backward(plain), *arguments)
+        assert work == operations("gpu", plain, *arguments)
+        assert str(said[0].message).count("layers/0/up") <= 1
+
+
+@pytest.mark.parametrize("inner", [optax.adamw(1e-2), omp.adamw(1e-2)], ids=["optax", "ours"])
+def test_layers_along_the_second_axis(inner):
+    def turned(params):
+        return params | {"layers": jax.tree.map(lambda x: x.swapaxes(0, 1), params["layers"])}
+
+    tx, (weights, of_stacks) = wrap(optax.chain(CLIP, inner)), model("scanned")
+    start = omp.cast_and_init(tx, turned(weights), bf16)
+    loss = omp.autocast(lambda params, tokens: of_stacks(turned(params), tokens))
+    assert stacks_made(omp.step_in_backward(step_of(tx, loss)), *start, TOKENS[0]) == []
+    assert_same_run(tx, loss, start, range(1))
 
 
 def test_a_function_with_no_gradient_is_refused_and_one_inside_a_loop_draws_a_warning():
