@@ -82,7 +82,7 @@ def by_hand(loss, tx, dtype):
         gradient = omp.value_and_grad(omp.autocast(loss, dtype), state, has_aux=True)
         value, grads = gradient(params, *batch)
         weights, rest = eqx.partition(params, eqx.is_array)
-        updates, state = tx.update(grads, state, params, **extra)
+        updates, state = tx.update(grads, state, weights, **extra)
         return eqx.combine(optax.apply_updates(weights, updates), rest), state, value
 
     return step
@@ -232,3 +232,23 @@ def test_what_it_does_not_take():
         with pytest.raises(TypeError, match=remedy):
             mistake()
     assert not params.is_deleted()
+
+
+def test_a_dropout_rate_is_neither_trained_nor_decayed():
+    model, loss = equinox()
+    tx = omp.mixed_precision(omp.adamw(0.1, weight_decay=1.0))
+    params, state = omp.cast_and_init(tx, model, bf16)
+    params, state, _ = omp.train_step(loss, tx, has_aux=True)(params, state, TOKENS[0], KEY)
+    for rate in (params[1].p, omp.master_params(state, params)[1].p):
+        assert (type(rate), rate) == (float, 0.1)
+
+
+def test_a_state_that_trained_the_dropout_rate_carries_over():
+    model, tx = equinox()[0], omp.mixed_precision(omp.adamw(0.1))
+    params = omp.cast(model, bf16)
+    grads = jax.tree.map(lambda x: x if eqx.is_inexact_array_like(x) else None, params)
+    _, old = tx.update(grads, tx.init(params), params)
+    arrays = eqx.filter(params, eqx.is_array)
+    state = omp.carry_over(old, params, tx.init(arrays), arrays)
+    assert jax.tree.structure(state) == jax.tree.structure(omp.cast_and_init(tx, model, bf16)[1])
+    assert optax.tree.get(state, "count") == 1

@@ -19,6 +19,8 @@ from benchmarks.zoo import frameworks, preferences
 from benchmarks.zoo.models import MODELS
 from benchmarks.zoo.parts import Model, Size
 
+BOTH = "blockwise and step_in_backward"
+
 
 class Costs(NamedTuple):
     """In GB and seconds, for each device."""
@@ -64,12 +66,12 @@ def _costs(model: Model, size: Size, tool: str = "", devices: int = 1, inner: An
 def table(report: Report) -> None:
     if not report.on_gpu or report.bounded_only:
         return
-    tools, size = ("blockwise", "step_in_backward"), Size(tokens=4096)
+    tools, size = ("blockwise", "step_in_backward", BOTH), Size(tokens=4096)
     title = "1B models on eight devices, 4096 tokens each: peak GB, seconds, collectives' GB"
     report.table(title, "model", "plain", *tools)
     for name, build in MODELS.items():
         plain, *others = (_costs(build(size), size, tool, 8) for tool in ("", *tools))
-        for tool, own in zip(tools, others):
+        for tool, own in zip(tools[:2], others):
             report.holds(f"{tool} raises the peak of {name}", own.peak <= plain.peak)
             helps = own.peak < 0.99 * plain.peak or own.seconds <= 1.01 * plain.seconds
             report.holds(f"{tool} adds work to {name}, and saves nothing", helps)

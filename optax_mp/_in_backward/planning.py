@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from optax_mp._in_backward import layers, loops, unrolled
+from optax_mp._in_backward import layers, loops, savings, unrolled
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Call, Node, Value, upstream
 from optax_mp._programs.jaxprs import Equation, Program
@@ -16,6 +16,7 @@ _IN_A_LOOP = (
     "branch or a shard_map. Put it inside, around the function that takes one step. For "
     "micro-batches, pass accumulate= to mixed_precision."
 )
+_NOT_WORTH_IT = "step_in_backward would save little or nothing, so the plain step runs."
 _CALLED_TWICE = (
     "the layers run more than once in the loss. Join the batches, and call the model once"
 )
@@ -94,6 +95,16 @@ def _come_at_once(gradients: Sequence[Value], call: Call) -> bool:
     return any(2 * sum(own.elements()) > sum(sizes.elements()) for own in given)
 
 
+def _is_of_activations(gradient: Value, call: Call) -> bool:
+    """Whether the backward pass goes on from it, as from what the loop of `blockwise` stacks."""
+
+    def later(value: Value) -> list[Value]:
+        return [x for node in call.readers[value] if node.is_backward for x in node.results]
+
+    reached = (x.node for x in upstream(later(gradient), later) if x.node)
+    return any(node.name == "dot_general" or node.calls for node in reached)
+
+
 def plan(program: Program, result_paths: Sequence[str]) -> Plan:
     call = _Step(program, inlines=_inlined)
     if not any(node.is_backward for node in call.nodes):
@@ -104,12 +115,14 @@ def plan(program: Program, result_paths: Sequence[str]) -> Plan:
             "step: the one function that differentiates the loss and applies the update."
         )
     gradients = unrolled.gradients_of(call)
+    if reason := savings.why_none(gradients, call):
+        return Plan(call, warning=f"{_NOT_WORTH_IT} {reason}")
     total = sum(x.size for x in gradients)
     analysis, obstacles = layers.analyse(call)
     large = {x: node for x, node in obstacles.items() if x.size >= _WORTH_A_WARNING * total}
     warning = _warning(list(_lines(large, call, result_paths)))
 
-    scanned = [*analysis.gradients, *obstacles]
+    scanned = [x for x in (*analysis.gradients, *obstacles) if not _is_of_activations(x, call)]
     # A small model's layers may have fewer weights than its embedding, but more leaves.
     has_more_leaves = len(scanned) >= sum(len(x.shape) == 2 for x in gradients)
     has_most_weights = 2 * sum(x.size for x in scanned) >= total

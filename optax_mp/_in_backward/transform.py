@@ -34,7 +34,7 @@ def step_in_backward(step: Callable[P, T]) -> Callable[P, T]:
     An update that depends on all gradients, as the skip and a global clip do, gets them from a
     backward pass of its own, at about 1.7 times the arithmetic. With no global clip and
     `mixed_precision(..., skip_nonfinite=False)`, one pass does. A gradient that can't be taken by
-    layers stays whole, with a warning.
+    layers stays whole, with a warning. So do all, where activations outweigh them.
 
     Args:
         step: The whole train step, in any framework: it takes a gradient, and applies the update.

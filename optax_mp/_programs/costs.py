@@ -4,6 +4,7 @@ The rates are an H100's. Only their ratios matter, and those are alike on other 
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from optax_mp._programs.graph import Node, Value
 MEMORY_BYTES_A_SECOND = 3e12
 LINK_BYTES_A_SECOND = 3e11  # between devices
 OPERATIONS_A_SECOND = 1e15
+LARGE_BYTES = 2**28  # on a device; a smaller array is not worth cutting
 
 
 def _mesh(value: Value) -> Any:
@@ -44,6 +46,13 @@ def devices_of(value: Value) -> int:
 def bytes_on_a_device(value: Value) -> float:
     """Zero for a symbolic size, which can't be judged."""
     return value.bytes / devices_of(value) if isinstance(value.size, int) else 0
+
+
+def resident(values: Iterable[Value]) -> float:
+    """The bytes that they take of one device's own memory."""
+    arrays = (x for x in values if x.dtype is not None)
+    host = jax.memory.Space.Host
+    return sum(bytes_on_a_device(x) for x in arrays if getattr(x.aval, "memory_space", 0) != host)
 
 
 def seconds_to_multiply(matmul: Node) -> float:

@@ -6,8 +6,6 @@ and what loops stack up or carry.
 
 import collections
 
-import jax
-
 from optax_mp._programs import costs, jaxprs
 from optax_mp._programs.graph import Call, Node, Value
 
@@ -28,11 +26,6 @@ def _new_results(node: Node, computed: set[Value]) -> list[Value]:
     return [x for x, start in carried if start not in inputs] + node.results[count:]
 
 
-def _bytes(value: Value) -> float:
-    is_on_the_host = getattr(value.aval, "memory_space", None) == jax.memory.Space.Host
-    return 0 if is_on_the_host or value.dtype is None else costs.bytes_on_a_device(value)
-
-
 def temporary_bytes(call: Call) -> float:
     """The most that is alive on one device at a time, in the order of the program."""
     computed: set[Value] = set()
@@ -51,8 +44,8 @@ def temporary_bytes(call: Call) -> float:
         ending[last_read[value]].append(value)
     alive = peak = 0.0
     for place, node in enumerate(call.nodes):
-        alive += sum(_bytes(x) for x in node.results if x in stored and x not in call.outputs)
+        alive += costs.resident(x for x in node.results if x in stored and x not in call.outputs)
         inside = min(map(temporary_bytes, node.calls), default=0)
         peak = max(peak, alive + inside)
-        alive -= sum(map(_bytes, ending[place]))
+        alive -= costs.resident(ending[place])
     return peak

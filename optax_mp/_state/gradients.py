@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optax_mp._core import nnx
+from optax_mp._core import equinox, nnx
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.warn import quietly
@@ -70,9 +69,8 @@ def _of_objects(fn: Callable, args: Sequence[Any], count: int, state: Any, has_s
 
 def _floating_part(tree: PyTree) -> PyTree:
     """`tree` with None for what takes no gradient. In a model, a Python float is a setting."""
-    equinox = sys.modules.get("equinox")
-    is_model = equinox is not None and isinstance(tree, equinox.Module)
-    if not is_model and all(isinstance(x, float) or is_inexact(x) for x in jax.tree.leaves(tree)):
+    is_floating = all(isinstance(x, float) or is_inexact(x) for x in jax.tree.leaves(tree))
+    if is_floating and not equinox.has_float_settings(tree):
         return tree
     part = jax.tree.map(lambda x: x if is_inexact(x) else None, tree)
     if not jax.tree.leaves(part):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import channel, checks, nnx, search
+from optax_mp._core import channel, checks, equinox, nnx, search
 from optax_mp._core.dtypes import compute_dtype, is_inexact, is_low_precision, is_traced, upcast
 from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.state_arrays import (
@@ -44,7 +44,7 @@ def masters_of(state: PyTree, weights: Leaves) -> Leaves:
 
 
 def _upcast_tree(params: PyTree, part: PyTree, values: Leaves) -> PyTree:
-    exact = map_named(lambda path, x: values.get(path, upcast(x) if is_inexact(x) else x), part)
+    exact = map_named(lambda path, x: values.get(path, upcast(x)) if is_inexact(x) else x, part)
     return with_optimized_part(params, part, exact)
 
 
@@ -226,6 +226,11 @@ def cast_and_init(
         [1] [1.001]
     """
     checks.transformation("tx", tx)
+    if equinox.has_float_settings(weights):
+        eqx = equinox.imported()
+        arrays, settings = eqx.partition(weights, lambda x: hasattr(x, "dtype"))
+        params, state = cast_and_init(tx, arrays, dtype, keep=keep)
+        return eqx.combine(params, settings), state
     model, flax = None, nnx.imported()
     if nnx.is_object(weights):
         graph, weights, others = flax.split(weights, flax.Param, ...)

@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_mp._core import nnx
+from optax_mp._core import equinox, nnx
 from optax_mp._core.dtypes import is_traced
 from optax_mp._core.trees import PyTree
 from optax_mp._programs.tracing import is_array
-
-
-def _is_a_model(x: Any) -> bool:
-    equinox = sys.modules.get("equinox")
-    return equinox is not None and isinstance(x, equinox.Module)
 
 
 def _refuse_objects(tree: PyTree) -> None:
@@ -33,8 +27,8 @@ def _refuse_objects(tree: PyTree) -> None:
 def _are_arrays(tree: PyTree) -> list[bool]:
     """A number is an array, as for `jit`, but in an Equinox model it is a setting."""
     found: list[bool] = []
-    for node in jax.tree.leaves(tree, is_leaf=_is_a_model):
-        if _is_a_model(node):
+    for node in jax.tree.leaves(tree, is_leaf=equinox.is_model):
+        if equinox.is_model(node):
             found += map(is_array, jax.tree.leaves(node))
         else:
             found.append(is_array(node) or isinstance(node, numbers.Number | np.bool_))

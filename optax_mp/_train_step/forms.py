@@ -58,7 +58,8 @@ class Forms(NamedTuple):
 
     def _as_at_init(self, params: PyTree, state: PyTree) -> PyTree:
         """A model's state may have been made from all its leaves, or from its arrays alone."""
-        arrays, outline = only_arrays(params), jax.tree.structure
+        outline: Callable[[PyTree], object] = jax.tree.structure
+        arrays = only_arrays(params)
         if outline(arrays) == outline(params):
             return params
         return arrays if outline(jax.eval_shape(self.tx.init, arrays)) == outline(state) else params

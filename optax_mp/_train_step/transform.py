@@ -9,13 +9,14 @@ import optax
 from optax_mp._blockwise.transform import blockwise
 from optax_mp._core import checks
 from optax_mp._core.trees import PyTree
+from optax_mp._programs import costs
 from optax_mp._train_step import arguments, forms
 from optax_mp._train_step.arguments import Signature
 from optax_mp._train_step.budgets import Budget
 from optax_mp._train_step.plans import StepPlan
 from optax_mp._train_step.search import Chosen, Search
 
-_LARGEST_BLOCK = 2**28
+_LARGEST_BLOCK = costs.LARGE_BYTES
 _BLOCKS_IN_THE_ROOM = 8  # a stretch holds a few at once
 
 

@@ -24,6 +24,11 @@ def sgd_with(request):
     return lambda scaler: omp.mixed_precision(optax.sgd(0.1), loss_scale=scaler)
 
 
+def overflows(stats, suffix=""):
+    """Behind a link, optax's SGD can't skip, and `stats` says so by another name."""
+    return stats[("overflowed" if "overflowed" in stats else "skipped") + suffix]
+
+
 def test_static_scale_only_divides():
     updates, _ = once(omp.static_loss_scale(2.0**20), arr([2**-24, INF], f16))
     np.testing.assert_array_equal(updates, [2.0**-44, INF])
@@ -54,7 +59,7 @@ def test_stops_at_min_scale_and_recovers(sgd_with, floor):
     weights, state = run(tx, ONE, [arr([NAN])] * 170 + [arr([floor])])
     np.testing.assert_allclose(weights, 0.9)
     stats = omp.stats(state)
-    assert (stats["loss_scale"], stats["overflowed_total"], stats["skipped_in_a_row"]) == (
+    assert (stats["loss_scale"], overflows(stats, "_total"), stats["skipped_in_a_row"]) == (
         floor,
         170,
         0,
@@ -65,7 +70,7 @@ def test_found_overflow_counts_in_addition(sgd_with):
     tx = sgd_with(omp.dynamic_loss_scale(8))
     for grad, flag, skipped in [(1, True, True), (INF, False, True), (1, False, False)]:
         updates, state = jax.jit(tx.update)(arr([grad]), tx.init(ONE), ONE, found_overflow=flag)
-        assert (omp.stats(state)["overflowed"], updates == 0) == (skipped, skipped)
+        assert (overflows(omp.stats(state)), updates == 0) == (skipped, skipped)
         assert omp.stats(state)["loss_scale"] == (4 if skipped else 8)
 
 

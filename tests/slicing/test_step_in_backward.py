@@ -17,7 +17,16 @@ from jax import lax
 
 import optax_mp as omp
 from benchmarks.arithmetic import operations
-from tests.helpers import assert_same_bits, bf16, distance, f16, f32, random_tree, rounding_jit
+from tests.helpers import (
+    apply,
+    assert_same_bits,
+    bf16,
+    distance,
+    f16,
+    f32,
+    random_tree,
+    rounding_jit,
+)
 
 LAYERS, WIDTH, HIDDEN = 3, 64, 128
 STACK = {"up": (LAYERS, WIDTH, HIDDEN), "down": (LAYERS, HIDDEN, WIDTH), "gain": (LAYERS, WIDTH)}
@@ -131,7 +140,9 @@ def assert_same_run(tx, loss, start, steps=range(4)):
         before = omp.master_params(*start[::-1])
         moved = [optax.tree.sub(omp.master_params(x[1], x[0]), before) for x in (actual, expected)]
         for x, y in zip(*(jax.tree.leaves((m, s[1])) for m, s in zip(moved, (actual, expected)))):
-            assert np.array_equal(x, y, equal_nan=True) or distance(x, y) < 2e-3
+            # A remainder wraps around where its weight rounds the other way; `moved` has its value.
+            is_remainder = x.dtype == jnp.int16
+            assert is_remainder or np.array_equal(x, y, equal_nan=True) or distance(x, y) < 2e-3
         assert jax.tree.structure(actual) == jax.tree.structure(expected)
         for key, value in expected[2].items():
             np.testing.assert_allclose(actual[2][key], value, rtol=1e-3)
@@ -387,3 +398,29 @@ def test_a_reduction_of_the_gradient_takes_all_layers(reduction):
     stack = jnp.ones(STACK["up"])
     assert stacks_made(omp.step_in_backward(step), stack) == []
     assert omp.step_in_backward(step)(stack) == reduction(scales)
+
+
+@pytest.mark.parametrize("unroll", [False, True], ids=["scanned", "listed"])
+def test_where_activations_set_the_peak_the_plain_step_runs(unroll):
+    def loss(params, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        for w in params["layers"]:
+            x = layer(x, w)[0] if unroll else lax.scan(layer, x, w)[0]
+        return jax.nn.logsumexp(x @ params["head"], -1).mean()
+
+    def step_of(loss):
+        return lambda params, x: apply(SGD, params, SGD.init(params), jax.grad(loss)(params, x))[0]
+
+    def traced(step, rows):
+        return str(jax.make_jaxpr(step)(params, jax.ShapeDtypeStruct((rows, 512), jnp.float32)))
+
+    layers = [jnp.ones((512, 512))] * 8 if unroll else [jnp.ones((8, 512, 512))]
+    params, plain = {"layers": layers, "head": jnp.ones((512, 2048))}, step_of(loss)
+    with pytest.warns(UserWarning, match=r"nothing.*\(65536, 2048\).*in_backward.py.*blockw"):
+        assert traced(omp.step_in_backward(plain), 65536) == traced(plain, 65536)
+    in_blocks = step_of(omp.blockwise(loss, max_bytes=2**25))
+    with pytest.warns(UserWarning, match=r"nothing.*at most 1\.\d% of the step's temporaries"):
+        assert traced(omp.step_in_backward(in_blocks), 65536) == traced(in_blocks, 65536)
+    # At 8192 rows, the gradient that the blocks' loop stacks is larger than all weights.
+    for step, rows in ((plain, 64), (in_blocks, 8192)):
+        assert traced(omp.step_in_backward(step), rows) != traced(step, rows)
