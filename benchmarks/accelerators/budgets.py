@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import optax_mp as omp
 from benchmarks import transformer, workloads
 from benchmarks.accelerators import compilers
-from benchmarks.accelerators.in_backward import CLIP, THREE_BYTES
+from benchmarks.accelerators.in_backward import THREE_BYTES, TWO_BYTES
 from benchmarks.accelerators.report import Report
 from benchmarks.harness import table_row
-from benchmarks.step import RATE
 from benchmarks.transformer import EIGHT_BILLION, LLAMA_2_7B
-from examples import optimizers
 from examples.llama import model as llama
 
-TWO_BYTES = omp.mixed_precision(optax.chain(CLIP, optimizers.adafactor(RATE)), master="stochastic")
 LARGEST = transformer.Size(vocabulary=32000, width=6656, hidden=17920, layers=60)
 _RATES = tuple(10000 ** (-np.arange(0, 128, 2) / 128))
 LLAMA_2 = llama.Config(32000, 4096, 11008, 32, 32, 32, 128, 1e-5, False, 4096, _RATES)

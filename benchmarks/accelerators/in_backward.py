@@ -18,9 +18,11 @@ from benchmarks.accelerators.report import Report
 from benchmarks.arithmetic import operations
 from benchmarks.harness import table_row
 from benchmarks.step import RATE
+from examples import optimizers
 
 CLIP, FACTORED = omp.clip_by_global_norm(1.0), omp.adamw(RATE, moments="factored")
 THREE_BYTES = omp.mixed_precision(optax.chain(CLIP, FACTORED), master="stochastic")
+TWO_BYTES = omp.mixed_precision(optax.chain(CLIP, optimizers.adafactor(RATE)), master="stochastic")
 ONE_PASS = omp.mixed_precision(FACTORED, master="stochastic", skip_nonfinite=False)
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -141,10 +143,11 @@ def largest_model(report: Report) -> None:
     if not report.on_gpu or report.bounded_only:
         return
     sizes = transformer.LLAMA_2_7B, transformer.THIRTEEN_BILLION, transformer.TWENTY_FOUR_BILLION
-    steps = [figures(THREE_BYTES, size, True) for size in (*sizes, sizes[-1]._replace(layers=56))]
-    billions = np.interp(
-        GIGABYTES, [x.gigabytes for x in steps], [x.parameters / 1e9 for x in steps]
-    )
     columns = [f"fits {limit} GB" for limit in GIGABYTES]
-    report.table("the three-byte mode with step_in_backward", "13.0B, GB", *columns)
-    table_row(f"{steps[1].gigabytes:.0f}", *(f"{x:.1f}B" for x in billions))
+    report.table("the largest Llama with step_in_backward", "mode", "13.0B, GB", *columns)
+    for name, tx, layers in (("three bytes", THREE_BYTES, 56), ("two bytes", TWO_BYTES, 96)):
+        steps = [figures(tx, size, True) for size in (*sizes, sizes[-1]._replace(layers=layers))]
+        billions = np.interp(
+            GIGABYTES, [x.gigabytes for x in steps], [x.parameters / 1e9 for x in steps]
+        )
+        table_row(name, f"{steps[1].gigabytes:.0f}", *(f"{x:.1f}B" for x in billions))

@@ -419,7 +419,7 @@ def test_where_activations_set_the_peak_the_plain_step_runs(unroll):
     with pytest.warns(UserWarning, match=r"nothing.*\(65536, 2048\).*in_backward.py.*blockw"):
         assert traced(omp.step_in_backward(plain), 65536) == traced(plain, 65536)
     in_blocks = step_of(omp.blockwise(loss, max_bytes=2**25))
-    with pytest.warns(UserWarning, match=r"nothing.*at most 1\.\d% of the step's temporaries"):
+    with pytest.warns(UserWarning, match=r"nothing.*at most 0\.\d% of the step's temporaries"):
         assert traced(omp.step_in_backward(in_blocks), 65536) == traced(in_blocks, 65536)
     # At 8192 rows, the gradient that the blocks' loop stacks is larger than all weights.
     for step, rows in ((plain, 64), (in_blocks, 8192)):
