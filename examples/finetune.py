@@ -126,7 +126,7 @@ class FineTune:
             return mean([trainer.evaluate(params, frozen, x) for x in batches], batches)
 
         if done := checkpoints.steps_done:
-            here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+            here = jax.sharding.make_single_device_sharding(jax.devices()[0])
             like = jax.tree.map(lambda x: x.update(sharding=here), trainer.shapes()[:2])
             params, state, losses[:, : done + 1] = checkpoints.restore(
                 [*like, losses[:, : done + 1]]

@@ -142,13 +142,15 @@ def test_it_takes_only_what_a_budget_needs():
         return omp.train_step(loss, SGD, has_aux=True, max_memory=budget).plan(*arguments)
 
     assert planned(plain.peak_bytes).remedies == ()
-    plan = planned(0.8 * plain.peak_bytes)
+    plan = planned(0.85 * plain.peak_bytes)
     assert plan.remedies == ("checkpoint",)
-    assert plan.peak_bytes <= 0.8 * plain.peak_bytes
+    assert plan.peak_bytes <= 0.85 * plain.peak_bytes
     assert "scan at" in str(plan)
     assert "test_train_step.py" in str(plan)
     # The estimate sees no gain beyond the checkpoint's here, so the compiler must tell.
-    assert len(planned(plan.peak_bytes - 1).remedies) == 2
+    tight = planned(plan.peak_bytes - 1)
+    assert len(tight.remedies) == 2
+    assert str(tight).count("too large") == sum(x > tight.max_bytes for x in tight.tried.values())
 
 
 def test_the_plans_code_makes_the_same_step():

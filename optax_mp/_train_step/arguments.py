@@ -51,7 +51,7 @@ def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     ]
     placed = [x for x in shardings if x is not None]
     mesh = next((x.mesh for x in placed if isinstance(x, NamedSharding)), None)
-    default: Any = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    default: Any = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     if mesh is not None or not (mesh := jax.sharding.get_mesh()).empty:
         default = NamedSharding(mesh, PartitionSpec())
     elif placed:

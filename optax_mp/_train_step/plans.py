@@ -31,11 +31,13 @@ class StepPlan(Report):
     tried: dict[Remedies, float]
     code: str
 
+    def _verdict(self, remedies: Remedies) -> str:
+        if self.tried[remedies] > self.max_bytes:
+            return "too large"
+        return "taken" if remedies == self.remedies else "slower"
+
     def _table(self) -> Table:
-        rows = [
-            (named(x), size(peak), "taken" if x == self.remedies else "too large")
-            for x, peak in self.tried.items()
-        ]
+        rows = [(named(x), size(peak), self._verdict(x)) for x, peak in self.tried.items()]
         budget = "no limit" if self.max_bytes == float("inf") else size(self.max_bytes)
         summary = f"Weights and state take {size(self.resident_bytes)}. By hand:\n\n{self.code}"
         return Table(f"A step for {budget} on each device", ("form", "peak", ""), rows, summary)
