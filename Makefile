@@ -27,7 +27,7 @@ test: $(VENV)/.has-test
 test-examples: $(VENV)/.has-test
 	$(QUICKLY) $(OF_EXAMPLES)
 
-# The part that another version of jax could break: tracing, sharding, lowering, rounding and
+# The part that another version of jax could break: tracing, sharding, lowering, wiring, rounding and
 # saving. The rounding runs with the machine code that users get.
 test-jax: $(VENV)/.has-test
 	$(ON_EIGHT) -k "not int8"
@@ -35,7 +35,10 @@ test-jax: $(VENV)/.has-test
 	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/test_train_step.py tests/autocast \
 		tests/slicing tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
 		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
-		tests/integration/test_frameworks.py tests/reports/test_rounding.py
+		tests/integration/test_frameworks.py tests/reports/test_rounding.py \
+		tests/state/test_wiring.py tests/state/test_carry_over.py tests/precision/test_plain_chain.py \
+		tests/precision/test_accumulator.py tests/optimizers/test_muon*.py tests/optimizers/test_compression.py \
+		tests/integration/test_compositions.py tests/integration/test_optax_wrappers.py
 
 lint: $(VENV)/.has-lint
 	$(RUN) ruff check .
