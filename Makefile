@@ -8,31 +8,42 @@ PLATFORMS ?= H100
 MODELS ?= .venv-models
 
 .PHONY: demo test test-examples test-jax lint docs bench accelerators finetune lora models
+.PHONY: test-on-one test-on-eight test-usual-codegen
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples.demo $(ARGS)
 
-# JAX fixes the number of devices at start-up, so the tests on eight get processes of their own.
-PYTEST := $(RUN) pytest -q -n 2
+# Neighbouring tests share compiled programs, so each worker takes a run of them. Idle BLAS threads
+# would spin on the other worker's core, and the compiler's allocations fault less in huge pages.
+PYTEST := OPENBLAS_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(RUN) pytest -q
 QUICKLY := QUICK_CODEGEN=1 $(PYTEST) -m "not usual_codegen"
+ON_TWO_CORES := -n 2 --dist worksteal
 ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration/test_devices*.py
 
 OF_EXAMPLES := $(addprefix tests/integration/test_,examples.py finetune.py conversations.py benchmark_on_a_device.py)
 
+# JAX fixes its devices and its code generator at start-up, so each kind has a process of its own.
 test: $(VENV)/.has-test
+	$(MAKE) -j test-on-one test-on-eight test-usual-codegen
+
+test-on-one: $(VENV)/.has-test
+	$(QUICKLY) $(ON_TWO_CORES) --ignore-glob "*/test_devices*.py" $(OF_EXAMPLES:%=--ignore %)
+
+test-on-eight: $(VENV)/.has-test
 	$(ON_EIGHT)
-	$(PYTEST) -m usual_codegen tests/precision tests/autocast tests/slicing
-	$(QUICKLY) --ignore-glob "*/test_devices*.py" $(OF_EXAMPLES:%=--ignore %)
+
+test-usual-codegen: $(VENV)/.has-test
+	$(PYTEST) -m usual_codegen $$(grep -rl --include "test_*.py" usual_codegen tests)
 
 test-examples: $(VENV)/.has-test
-	$(QUICKLY) $(OF_EXAMPLES)
+	$(QUICKLY) $(ON_TWO_CORES) $(OF_EXAMPLES)
 
 # The part that another version of jax could break: tracing, sharding, lowering, wiring, rounding and
 # saving. The rounding runs with the machine code that users get.
 test-jax: $(VENV)/.has-test
-	$(ON_EIGHT) -k "not int8"
-	$(PYTEST) tests/precision/test_master.py tests/clipping/test_clipping.py
-	$(QUICKLY) optax_mp tests/test_contract.py tests/test_released_interface.py tests/test_train_step.py tests/autocast \
+	$(ON_EIGHT) $(ON_TWO_CORES) -k "not int8"
+	$(PYTEST) $(ON_TWO_CORES) tests/precision/test_master.py tests/clipping/test_clipping.py
+	$(QUICKLY) $(ON_TWO_CORES) optax_mp tests/test_contract.py tests/test_released_interface.py tests/test_train_step.py tests/autocast \
 		tests/slicing tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
 		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
 		tests/integration/test_frameworks.py tests/reports/test_rounding.py \

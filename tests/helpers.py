@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,29 @@ rounding_jit = functools.partial(
 
 
 def arr(values, dtype=f32):
-    return jnp.asarray(np.asarray(values, np.float64).astype(dtype))
+    """`jnp.asarray` would compile a program for each shape and dtype."""
+    return jax.device_put(np.asarray(values, np.float64).astype(dtype))
+
+
+def each_value(*factors):
+    """Cases in which each value of each factor comes once or more, for factors that act apart."""
+    return list(itertools.islice(zip(*map(itertools.cycle, factors)), max(map(len, factors))))
+
+
+def each_pair(*factors):
+    """A few cases in which any two values of different factors meet."""
+
+    def pairs(case):
+        return set(itertools.combinations(enumerate(case), 2))
+
+    factors, cases = list(map(list, factors)), []
+    every = list(itertools.product(*(range(len(x)) for x in factors)))
+    missing = set().union(*map(pairs, every))
+    while missing:
+        best = max(every, key=lambda case: len(pairs(case) & missing))
+        missing -= pairs(best)
+        cases.append(tuple(values[index] for values, index in zip(factors, best)))
+    return cases
 
 
 def random_like(tree, seed, size=1.0, dtype=None):
@@ -37,7 +60,7 @@ def stream(tree, count, size=1.0):
 
 
 def filled(tree, value):
-    return jax.tree.map(lambda x: jnp.full_like(x, value), tree)
+    return jax.tree.map(lambda x: arr(np.full(x.shape, value), x.dtype), tree)
 
 
 def on_masters(tx):
@@ -57,7 +80,7 @@ def apply(tx, params, state, grads, **extra):
     return optax.apply_updates(params, updates), state
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def stepper(tx):
     return jax.jit(functools.partial(apply, tx))
 
@@ -70,10 +93,23 @@ def run(tx, params, gradients, state=None):
     return params, state
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def scanned(tx, gradients, state=None):
+    """The last state and all updates, for a stack of gradients."""
+    state = tx.init(gradients[0]) if state is None else state
+    return jax.lax.scan(lambda state, grad: tx.update(grad, state)[::-1], state, gradients)
+
+
 def once(tx, grads, params=None):
     """The updates and the state of the first call, jitted."""
     params = grads if params is None else params
     return jax.jit(tx.update)(grads, tx.init(params), params)
+
+
+@functools.cache
+def with_gradient(loss):
+    """Jitted, so that a look at its program and a run share one trace."""
+    return jax.jit(jax.value_and_grad(loss))
 
 
 def assert_same_bits(actual, expected):

@@ -15,13 +15,12 @@ from optax_mp._core.platforms import simulated_platform
 from optax_mp._formats import masters, moments
 from tests import toys
 from tests.helpers import (
-    apply,
+    arr,
     assert_same_bits,
     bf16,
     distance,
     f16,
     f32,
-    filled,
     on_masters,
     once,
     random_like,
@@ -135,9 +134,21 @@ def with_weights(tx, arguments):
 
 
 def mixed_tree():
-    return (
-        random_tree(SHAPES, bf16) | random_tree({"half": (3,)}, f16) | random_tree({"wide": (2,)})
-    )
+    dtypes = {"bias": ((3,), f16), "kernel": ((4, 6), bf16), "wide": ((2,), f32)}
+    return random_like({key: jax.ShapeDtypeStruct(*x) for key, x in dtypes.items()}, 0)
+
+
+@functools.cache
+def strict_step(row, platform):
+    """`update` as a step calls it, jitted and with the state donated, and a list of its traces."""
+    traces = []
+
+    def step(grads, state, params):
+        traces.append(1)
+        with jax.numpy_dtype_promotion("strict"):
+            return build(row).update(grads, state, params, unknown_argument=1)
+
+    return jax.jit(step, donate_argnums=1), traces
 
 
 def types(tree):
@@ -166,9 +177,10 @@ def test_every_format_has_a_row():
 def test_16_bits_are_for_storage(row):
     """Squares of these gradients overflow and underflow in float16."""
     tx, params = build(row), mixed_tree()
-    grads = random_like(params, 1, 300.0) | {"half": jnp.array([1e-4, 300, -400], f16)}
+    grads = random_like(params, 1, 300.0) | {"bias": arr([1e-4, 300, -400], f16)}
     with jax.numpy_dtype_promotion("strict"):
-        updates, state = once(tx, grads, params)
+        state = tx.init(params)
+    updates, state = strict_step(row, simulated_platform.value)[0](grads, state, params)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(f32)}
     narrow = {x.dtype for x in jax.tree.leaves(state)} & {np.dtype(f16), np.dtype(bf16)}
@@ -217,12 +229,15 @@ def test_any_tree(row):
 
 
 def test_state_is_plain_and_one_trace_serves(row):
-    tx, params, traces = build(row), mixed_tree(), []
+    tx, params, (update, traces) = (
+        build(row),
+        mixed_tree(),
+        strict_step(row, simulated_platform.value),
+    )
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, grads):
-        traces.append(1)
-        return apply(tx, params, state, grads, unknown_argument=1)
+        updates, state = update(grads, state, params)
+        return jax.jit(optax.apply_updates, donate_argnums=0)(params, updates), state
 
     state, gradients = tx.init(params), stream(params, 3)
     buffers = [x.unsafe_buffer_pointer() for x in jax.tree.leaves((params, state))]
@@ -270,18 +285,19 @@ def test_multi_steps_gives_the_step_on_the_mean_or_is_refused(row):
 
 
 def test_vmap_and_finite_derivatives(row):
-    tx, params = build(row), random_tree(SHAPES) | random_tree({"half": (3,)}, bf16)
+    tx, params = build(row), mixed_tree()
+    start, grads = tx.init(params), random_like(params, 1, dtype=f32)
 
     def outcome(grads):
-        _, state = tx.update(grads, tx.init(params), params)
-        return sum(x.sum() for x in jax.tree.leaves(tx.update(grads, state, params)[0]))
+        _, updates = jax.lax.scan(lambda x, _: tx.update(grads, x, params)[::-1], start, length=2)
+        return sum(x[1].sum() for x in jax.tree.leaves(updates))
 
-    grads = random_like(params, 1, dtype=f32)
-    batch = jax.tree.map(lambda *x: jnp.stack(x), filled(grads, 0), grads)
+    batch = jax.tree.map(lambda x: np.stack([np.zeros_like(x), x]), grads)
     values, derivatives = jax.jit(jax.vmap(jax.value_and_grad(outcome)))(batch)
     chex.assert_tree_all_finite(derivatives)
     assert vector(derivatives).any() == (row != "lion")  # a sign has none
-    np.testing.assert_allclose(values[1], jax.jit(outcome)(grads), rtol=1e-3, atol=1e-4)
+    second, _ = jax.jit(tx.update)(grads, once(tx, grads, params)[1], params)
+    np.testing.assert_allclose(values[1], vector(second).sum(), rtol=1e-3, atol=1e-4)
 
 
 def test_a_state_for_another_tree_is_refused_or_harmless(row):

@@ -20,7 +20,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+# The tutorial takes thousands of steps, which the plainest code runs slowly.
+MARKS = {"tutorial.md": pytest.mark.usual_codegen}
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, marks=MARKS.get(x, ())) for x in PAGES if blocks(x, "python")]
+)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     """The blocks of a page run in order. Their own assertions check the results."""
     monkeypatch.chdir(tmp_path)

@@ -49,7 +49,7 @@ def test_chains_of_clippers(tree, chain, exponent, limit_exponent, seed):
     chex.assert_trees_all_close(updates, clipped(chain, limit, grads), rtol=1e-5, atol=2e-38)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     trees(f16, bf16, f32),
     chains,

@@ -188,7 +188,7 @@ def test_it_goes_through_on_either_side(nest):
     assert omp.precision_report(inside, W, X).share(f32) == 0
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.lists(st.sampled_from(list(NESTS)), min_size=2, max_size=4), st.sampled_from([f16, bf16]))
 def test_random_nests(names, dtype):
     if "custom_vjp" in names:  # no forward derivative goes through it

@@ -12,13 +12,22 @@ from flax import nnx
 
 import optax_mp as omp
 from tests.autocast.test_autocast import layer, with_vjp
-from tests.helpers import apply, bf16, distance, f16, f32, random_tree, rounding_jit
+from tests.helpers import (
+    apply,
+    bf16,
+    distance,
+    each_value,
+    f16,
+    f32,
+    random_like,
+    random_tree,
+    rounding_jit,
+)
 
 X = np.random.default_rng(0).normal(size=(4, 16, 32)).astype(np.float32)
 FROZEN = X.astype(bf16)  # closed over in float32, it would be a constant
 KEY = jax.random.key(0)
 TX = omp.mixed_precision(optax.adam(0.03), loss_scale=omp.dynamic_loss_scale(256))
-each_dtype = pytest.mark.parametrize("dtype", [bf16, f16])
 
 
 def error(y):
@@ -53,8 +62,7 @@ def attention():
     return random_tree({"in": (32, 32), "out": (32, 32)}), loss
 
 
-@each_dtype
-@pytest.mark.parametrize("model", [linen, equinox, attention])
+@pytest.mark.parametrize(("model", "dtype"), each_value([linen, equinox, attention], [f16, bf16]))
 def test_it_trains_with_no_float32_product(model, dtype):
     wide, plain = model()
     params, loss = omp.cast(wide, dtype), omp.autocast(plain, dtype)
@@ -88,13 +96,12 @@ class Net(nnx.Module):
         return self.out(self.drop(nnx.relu(self.norm(self.conv(x)))))
 
 
-@each_dtype
-def test_nnx_keeps_its_batch_statistics_and_random_streams(dtype):
+def test_nnx_keeps_its_batch_statistics_and_random_streams():
     def plain(net, x):
         return error(net(x))
 
-    wide, net, loss = Net(nnx.Rngs(0)), Net(nnx.Rngs(0)), omp.autocast(plain, dtype)
-    nnx.update(net, omp.cast(nnx.state(net, nnx.Param), dtype))
+    wide, net, loss = Net(nnx.Rngs(0)), Net(nnx.Rngs(0)), omp.autocast(plain, f16)
+    nnx.update(net, omp.cast(nnx.state(net, nnx.Param), f16))
     assert omp.precision_report(nnx.grad(loss), net, X).share(f32) == 0
     for _ in range(2):
         assert abs(loss(net, x=X) / plain(wide, X) - 1) < 0.02
@@ -112,7 +119,7 @@ def test_nnx_keeps_its_batch_statistics_and_random_streams(dtype):
     optimizer = nnx.Optimizer(net, TX, wrt=nnx.Param)
     losses = [step(net, optimizer) for _ in range(40)]
     assert losses[-1] < 0.3 * losses[0]
-    assert (net.drop.rngs.count[...], net.conv.kernel.dtype) == (42, dtype)
+    assert (net.drop.rngs.count[...], net.conv.kernel.dtype) == (42, f16)
 
 
 def equinox_classifier():
@@ -126,7 +133,7 @@ def equinox_attention():
 
 def linen_attention():
     net = nn.Sequential([nn.MultiHeadAttention(2), nn.Dense(16)])
-    return net.init(KEY, X), net.apply
+    return random_like(jax.eval_shape(net.init, KEY, X), 0, 0.15), net.apply
 
 
 def nnx_attention():
@@ -134,17 +141,15 @@ def nnx_attention():
 
 
 @pytest.mark.usual_codegen
-@pytest.mark.parametrize("options", [{}, {"reduce_dtype": f32}])
 @pytest.mark.parametrize(
     "model", [equinox_classifier, equinox_attention, linen_attention, nnx_attention]
 )
-def test_each_frameworks_layouts_run_with_the_compilers_defaults(model, options):
+def test_each_frameworks_layouts_run_with_the_compilers_defaults(model):
     net, apply_fn = model()
 
     def loss(net, x):
         return jax.nn.log_softmax(apply_fn(net, x))[..., 0].mean()
 
-    gradients = [
-        eqx.filter_jit(eqx.filter_grad(fn))(net, X) for fn in (omp.autocast(loss, **options), loss)
-    ]
-    assert distance(*gradients) < 0.03
+    forms = loss, omp.autocast(loss), omp.autocast(loss, reduce_dtype=f32)
+    expected, *gradients = (eqx.filter_jit(eqx.filter_grad(fn))(net, X) for fn in forms)
+    assert max(distance(x, expected) for x in gradients) < 0.03

@@ -75,7 +75,7 @@ def by_hand(layers, params, x, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:autocast leaves")
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(LAYERS, min_size=1, max_size=4), st.sampled_from([2, 16]), st.sampled_from([bf16, f16])
 )

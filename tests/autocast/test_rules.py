@@ -1,5 +1,7 @@
 """Computations that 16 bits would spoil, as people write them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,9 @@ from jax import lax
 
 import optax_mp as omp
 from tests.autocast.test_autocast import NESTS, W, X, layer, shard_mapped, with_jvp, with_vjp
-from tests.helpers import arr, bf16, distance, f16, f32, rounding_jit
+from tests.helpers import arr, bf16, distance, each_value, f16, f32, rounding_jit
 
 RNG = np.random.default_rng(0)  # for the constants below
-each_dtype = pytest.mark.parametrize("dtype", [bf16, f16])
 
 
 def rules(fn, *args, **options):
@@ -55,20 +56,21 @@ IN_FLOAT32 = {
 }
 
 
-@each_dtype
-@pytest.mark.parametrize("fn", IN_FLOAT32)
+@pytest.mark.parametrize(("fn", "dtype"), each_value(IN_FLOAT32, [bf16, f16]))
 def test_positions_coordinates_and_statistics_are_float32s(fn, dtype):
     x, rule = arr(IN_FLOAT32[fn][0]), IN_FLOAT32[fn][1]
 
-    def both(fn):
+    @functools.partial(rounding_jit, static_argnums=0)
+    def both(fn, x):
         value, pull_back = jax.vjp(fn, x)
         return value, pull_back(jnp.ones_like(value))
 
-    for actual, expected in zip(both(omp.autocast(fn, dtype)), both(fn)):
+    exact = both(fn, x)
+    for actual, expected in zip(both(omp.autocast(fn, dtype), x), exact):
         assert distance(actual, expected) < 1e-6
     assert set(rules(fn, x)) == {rule}
     spoilt = rounding_jit(omp.autocast(fn, lower=".*"))(x)
-    assert distance(spoilt, fn(x)) > 1e-3
+    assert distance(spoilt, exact[0]) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -224,6 +226,9 @@ def test_a_thin_products_derivatives_are_float32_wherever_they_are_taken(product
         assert distance(omp.autocast(jax.grad(loss, (0, 1)))(*args), expected) < 1e-6
 
 
+UNEVEN = 256, *[1] * 8, 256  # from either end, a sum in bfloat16 loses the ones
+
+
 @pytest.mark.parametrize(
     "product",
     [
@@ -235,18 +240,18 @@ def test_a_thin_products_derivatives_are_float32_wherever_they_are_taken(product
 )
 def test_a_shared_weights_gradient_is_summed_in_float32(product):
     def unrolled(w, x):
-        return sum(product(x, w).sum() for _ in range(320))
+        return sum(factor * product(x, w).sum() for factor in UNEVEN)
 
     gradient = jax.grad(omp.autocast(unrolled))(jnp.ones((16, 16), bf16), jnp.ones((1, 16)))
-    assert (gradient == 320).all()  # a sum in bfloat16 stops at 256
+    assert (gradient == 520).all()
 
 
 def test_a_shared_results_gradient_is_summed_in_float32():
     def unrolled(x, w):
         hidden = x @ w
-        return sum((hidden @ w).sum() for _ in range(320))
+        return sum(factor * (hidden @ w).sum() for factor in UNEVEN)
 
-    assert (jax.grad(omp.autocast(unrolled))(jnp.ones((2, 16)), jnp.eye(16)) == 320).all()
+    assert (jax.grad(omp.autocast(unrolled))(jnp.ones((2, 16)), jnp.eye(16)) == 520).all()
 
 
 FROZEN = W.astype(bf16)

@@ -1,5 +1,7 @@
 """Matmuls that are no layer, as people write them, against their float32 results."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,12 +135,13 @@ def with_keys_first(q, k, v):
 
 @pytest.mark.parametrize("attend", [by_einsum, with_keys_first, jax.nn.dot_product_attention])
 def test_keys_may_share_an_offset(attend):
-    def both(fn):
+    @functools.partial(rounding_jit, static_argnums=0)
+    def both(fn, q, k, v):
         value, pull_back = jax.vjp(fn, q, k + 100, v)
         return value, *pull_back(value)
 
-    q, k, v = normal(3, 64, 2, 64)
-    for actual, expected in zip(both(omp.autocast(attend)), both(attend)):
+    operands = normal(3, 64, 2, 64)
+    for actual, expected in zip(both(omp.autocast(attend), *operands), both(attend, *operands)):
         assert distance(actual, expected) < 0.01
 
 

@@ -1,21 +1,18 @@
 """With 8-bit moments, the weights follow the path that optax's float32 Adam takes."""
 
-import functools
 
-import jax
 import numpy as np
 import optax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import INF, NAN, arr, distance, once
+from tests.helpers import INF, NAN, arr, distance, once, scanned
 
 OURS, THEIRS = omp.scale_by_adam(moments="int8", pack_below=100), optax.scale_by_adam()
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def updates(tx, gradients):
-    return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1]
+    return scanned(tx, gradients)[1]
 
 
 def noisy(shape=(2, 100), steps=3000):

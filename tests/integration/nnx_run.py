@@ -3,12 +3,13 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx, serialization
 
 import optax_mp as omp
-from tests.helpers import arr, bf16
+from tests.helpers import bf16
 from tests.integration.checkpoint_kinds import FOLDER
 
 MODES = {
@@ -25,7 +26,7 @@ def mesh_of(devices):
 
 
 def wave(shape, phase=0):
-    return arr(np.sin(np.arange(np.prod(shape)) ** 1.5 + phase).reshape(shape), bf16)
+    return jnp.asarray(np.sin(np.arange(np.prod(shape)) ** 1.5 + phase).reshape(shape).astype(bf16))
 
 
 def make(tx):

@@ -29,7 +29,8 @@ def round_trip(request, tmp_path):
 @pytest.mark.parametrize("tx", KINDS.values(), ids=KINDS)
 def test_a_resumed_run_continues_bit_for_bit(tx, round_trip):
     saved = first_part(tx)
-    assert_same_bits(second_part(tx, *round_trip(saved, target(tx))), second_part(tx, *saved))
+    restored = jax.device_get(round_trip(saved, target(tx)))  # on the host, it needs no new compile
+    assert_same_bits(second_part(tx, *restored), second_part(tx, *saved))
 
 
 @pytest.mark.parametrize("shapes", [{"a": (2, 3), "c": (6,)}, {"a": (3, 2), "b": (6,)}])

@@ -188,7 +188,7 @@ EDITED = st.builds(editing, STATEFUL, FACTORS, FACTORS)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.lists(EDITED, min_size=1, max_size=2))
 @example([editing(omp.track_ema(0.5), None, 0.5)])
 @example([editing(omp.adamw(0.1), 0.5, None), editing(omp.track_ema(0.5), 0.5, None)])

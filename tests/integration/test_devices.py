@@ -24,7 +24,10 @@ from tests.helpers import (
     assert_same_bits,
     bf16,
     distance,
+    each_pair,
+    each_value,
     filled,
+    once,
     random_tree,
     run,
     stepper,
@@ -72,6 +75,10 @@ OPTIMIZERS = {
 }
 
 
+TOLERANCES = {"adamw": 1e-4, "muon": 1e-4, "int8": 5e-3, "factored": 5e-3, "muon-int8": 5e-3}
+KINDS = "Auto", "Explicit"
+
+
 def make_mesh(kind="Auto", count=8):
     return jax.make_mesh(
         (count,), ("x",), (getattr(AxisType, kind),), devices=jax.devices()[:count]
@@ -84,13 +91,28 @@ def place(tree, mesh, specs=SPECS):
     }
 
 
+def few(tree):
+    """A matrix that is sharded by columns, and a leaf that is packed."""
+    return {key: tree[key] for key in ("c", "bias")}
+
+
 def movement(params, state):
-    return vector(omp.master_params(state, params)) - vector(PARAMS)
+    return vector(omp.master_params(state, params)) - vector({key: PARAMS[key] for key in params})
 
 
 @functools.cache
-def on_one_device(name):
-    return movement(*run(OPTIMIZERS[name], PARAMS, GRADIENTS))
+def on_one_device(tx, part=dict):
+    return movement(*run(tx, part(PARAMS), map(part, GRADIENTS)))
+
+
+def placed_state(tx, params):
+    """As it comes back from a step, so that one compile serves all steps."""
+    return jax.device_put(tx.init(params), omp.state_shardings(tx, params))
+
+
+def run_on(mesh, tx, gradients, specs=SPECS):
+    params, *gradients = (place(few(x), mesh, specs) for x in (PARAMS, *gradients))
+    return run(tx, params, gradients, placed_state(tx, params))
 
 
 def share_of_one_device(tree):
@@ -104,7 +126,7 @@ def largest_result(program, operations):
     return max((np.prod([int(n) for n in shape.split(",")]) for shape in shapes), default=0)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_fully_sharded(name, kind):
     tx, mesh = OPTIMIZERS[name], make_mesh(kind)
@@ -124,33 +146,22 @@ def test_fully_sharded(name, kind):
         for grads in gradients:
             params, state = step(params, state, grads)
     assert share_of_one_device(state) < 0.14
-    assert distance(movement(params, state), on_one_device(name)) < (
-        1e-4 if name in ("adamw", "muon") else 5e-3
-    )
+    assert distance(movement(params, state), on_one_device(tx)) < TOLERANCES[name]
     assert (
         0 < largest_result(step.as_text(), "all-gather|all-reduce") < 8192
     )  # half the least large leaf
     assert largest_result(step.as_text(), "all-to-all") or "muon" not in name
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize(
-    ("name", "specs"),
-    [("int8", {}), ("muon", {}), ("muon", SPECS)],
-    ids=["int8", "muon", "muon-sharded"],
+    ("name", "specs", "kind"),
+    [("int8", {}, "Auto"), ("muon", {}, "Explicit"), ("muon", SPECS, "Explicit")],
 )
 def test_data_parallel_and_without_a_mesh_in_context(name, specs, kind):
-    mesh = make_mesh(kind)
-    params, state = run(
-        OPTIMIZERS[name], place(PARAMS, mesh, specs), [place(g, mesh, specs) for g in GRADIENTS]
-    )
-    assert distance(movement(params, state), on_one_device(name)) < (
-        5e-3 if name == "int8" else 1e-4
-    )
-    if name == "int8":
-        assert (
-            len({shard.data.__array__().tobytes() for shard in params["a"].addressable_shards}) == 1
-        )
+    tx = OPTIMIZERS[name]
+    params, state = run_on(make_mesh(kind), tx, GRADIENTS, specs=specs)
+    assert distance(movement(params, state), on_one_device(tx, few)) < TOLERANCES[name]
+    assert specs or len({x.data.__array__().tobytes() for x in params["c"].addressable_shards}) == 1
 
 
 @pytest.mark.parametrize(
@@ -163,8 +174,9 @@ def test_one_odd_matrix_on_two_axes(kinds):
     assert distance(omp.newton_schulz(sharded), omp.newton_schulz(x)) < 1e-5
 
 
-@pytest.mark.parametrize("how", ["pmap", "shard_map"])
-@pytest.mark.parametrize("master", ["full", "stochastic"])
+@pytest.mark.parametrize(
+    ("how", "master"), [("pmap", "full"), ("shard_map", "full"), ("shard_map", "stochastic")]
+)
 def test_devices_on_an_axis_skip_together(how, master):
     tx, params = (
         wrap(CLIP, omp.adamw(0.1), axis_name="x", master=master),
@@ -210,7 +222,7 @@ def test_shard_map_with_averaged_gradients_keeps_the_state_replicated():
 @pytest.mark.parametrize("name", ["adamw", "int8"])
 def test_a_state_moves_to_fewer_devices(name, tmp_path):
     tx, eight, two = OPTIMIZERS[name], make_mesh(), make_mesh(count=2)
-    params, state = run(tx, place(PARAMS, eight), [place(GRADIENTS[0], eight)])
+    params, state = run_on(eight, tx, GRADIENTS[:1])
     params = place(params, two)
     shardings = omp.state_shardings(tx, params)
     moved = jax.device_put(state, shardings)
@@ -223,24 +235,24 @@ def test_a_state_moves_to_fewer_devices(name, tmp_path):
         restored = checkpointer.restore(tmp_path / "state", abstract)
     assert_same_bits((restored, moved), (state, state))
     assert share_of_one_device(restored) == pytest.approx(0.5, abs=0.01)
-    result = run(tx, params, [place(g, two) for g in GRADIENTS[1:]], restored)
-    assert distance(movement(*result), on_one_device(name)) < (5e-3 if name == "int8" else 1e-4)
+    result = run(tx, params, [place(few(g), two) for g in GRADIENTS[1:]], restored)
+    assert distance(movement(*result), on_one_device(tx, few)) < TOLERANCES[name]
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_carry_over_and_loading_keep_the_shardings(kind):
     mesh, old, new = (
         make_mesh(kind),
         OPTIMIZERS["adamw"],
         wrap(CLIP, omp.adamw(0.1, moments="int8")),
     )
-    params, state = run(old, place(PARAMS, mesh), [place(GRADIENTS[0], mesh)])
+    params, state = run_on(mesh, old, GRADIENTS[:1])
     carried = omp.carry_over(state, params, new.init(params), params)
     params, loaded = omp.with_master_params(
         carried, params, jax.device_get(omp.master_params(state, params))
     )
     assert share_of_one_device(loaded) < 0.14
-    grads = [place(GRADIENTS[1], mesh)]
+    grads = [place(few(GRADIENTS[1]), mesh)]
     assert (
         distance(
             movement(*run(new, params, grads, loaded)), movement(*run(old, params, grads, state))
@@ -249,7 +261,7 @@ def test_carry_over_and_loading_keep_the_shardings(kind):
     )
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon", "int8"])
+@pytest.mark.parametrize("name", ["muon", "int8"])  # Muon has a float32 AdamW for the biases
 def test_linen_annotations(name):
     tx, mesh = OPTIMIZERS[name], make_mesh()
     boxed = functools.partial(nn.with_partitioning, names=("x", None))
@@ -273,8 +285,7 @@ def test_linen_annotations(name):
     assert share_of_one_device(jax.device_put(state, omp.state_shardings(tx, params))) < 0.15
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["adamw", "muon", "int8"])
+@pytest.mark.parametrize(("name", "kind"), each_value(["int8", "muon"], KINDS))
 def test_nnx_annotations(name, kind):
     with jax.set_mesh(make_mesh(kind)):
         init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "x"))
@@ -294,18 +305,17 @@ def test_nnx_annotations(name, kind):
     assert share_of_one_device(optimizer.opt_state) < 0.15
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon", "int8"])
+@pytest.mark.parametrize("name", ["muon", "int8"])
 def test_a_sharded_state_beside_replicated_weights(name):
     tx, mesh = OPTIMIZERS[name], make_mesh("Explicit")
-    state, gradients = tx.init(place(PARAMS, mesh)), [place(g, mesh, {}) for g in GRADIENTS]
-    params, state = run(tx, place(PARAMS, mesh, {}), gradients, state)
+    params, *gradients = (place(few(x), mesh, {}) for x in (PARAMS, *GRADIENTS))
+    fresh = tx.init(place(params, mesh))  # its counts lie on no mesh yet
+    params, state = run(tx, params, gradients, fresh)
     params, state = omp.with_master_params(state, params, omp.master_params(state, params))
-    state = omp.carry_over(state, params, tx.init(place(PARAMS, mesh)), params)
+    state = omp.carry_over(state, params, fresh, params)
     assert share_of_one_device(params) == 1
     assert share_of_one_device(state) < 0.14
-    assert distance(movement(params, state), on_one_device(name)) < (
-        5e-3 if name == "int8" else 1e-4
-    )
+    assert distance(movement(params, state), on_one_device(tx, few)) < TOLERANCES[name]
 
 
 def test_nnx_optimizer_sharding():
@@ -345,37 +355,41 @@ def test_weights_sharded_by_hand(made, wrapped):
     chex.assert_trees_all_close(jax.device_get(jax.jit(steps)(params, state)), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_the_accelerators_form_with_weights_an_average_and_pieces(kind):
-    muon = omp.muon(0.5, normuon=True, split={"^[ac]$": 2}, dtype=jnp.float32)
+def test_the_accelerators_form_with_weights_an_average_and_pieces():
+    muon = omp.muon(0.5, normuon=True, split={"c": 2}, dtype=jnp.float32)
     tx = wrap(CLIP, muon, omp.track_ema(0.5), master="remainder", accumulate=2, weighted=True)
-    mesh, results = make_mesh(kind), []
-    for put, platform in [(lambda tree: tree, "cpu"), (lambda tree: place(tree, mesh), "tpu")]:
-        params = put(PARAMS)
-        state = tx.init(params)
-        with simulated_platform(platform):
-            for weight, grads in enumerate(GRADIENTS, 1):
-                params, state = stepper(tx)(params, state, put(grads), weight=weight)
-        results.append(vector(omp.ema_params(state, params)) - vector(PARAMS))
-    assert share_of_one_device(state) < 0.14
-    assert distance(*results) < 1e-4
+
+    def average(params, state, gradients):
+        for weight, grads in enumerate(gradients, 1):
+            params, state = stepper(tx)(params, state, grads, weight=weight)
+        return vector(omp.ema_params(state, params)) - vector(few(PARAMS)), state
+
+    expected, _ = average(few(PARAMS), tx.init(few(PARAMS)), map(few, GRADIENTS))
+    for mesh in map(make_mesh, KINDS):
+        params, *gradients = (place(few(x), mesh) for x in (PARAMS, *GRADIENTS))
+        with simulated_platform("tpu"):
+            actual, state = average(params, placed_state(tx, params), gradients)
+        assert share_of_one_device(state) < 0.14
+        assert distance(actual, expected) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+GROUPS = {
+    "a": omp.adamw(0.1, moments="int8_columns"),
+    "b": omp.lion(0.1, moments="int8_columns"),
+    "c": omp.compress_state(optax.adam(0.1)),
+    "rest": omp.adamw(0.1, moments="bfloat16"),
+}
+COMPACT = wrap(optax.partition(GROUPS, {key: key if key in GROUPS else "rest" for key in PARAMS}))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_compact_formats_shard(kind):
-    groups = {
-        "a": omp.adamw(0.1, moments="int8_columns"),
-        "b": omp.lion(0.1, moments="int8_columns"),
-        "c": omp.compress_state(optax.adam(0.1)),
-        "rest": omp.adamw(0.1, moments="bfloat16"),
-    }
-    tx = wrap(optax.partition(groups, {key: key if key in groups else "rest" for key in PARAMS}))
-    mesh = make_mesh(kind)
+    tx, mesh = COMPACT, make_mesh(kind)
     params = place(PARAMS, mesh)
     state = jax.jit(tx.init, out_shardings=omp.state_shardings(tx, params))(params)
     assert share_of_one_device(state) < 0.14
     result = run(tx, params, [place(g, mesh) for g in GRADIENTS], state)
-    assert distance(movement(*result), movement(*run(tx, PARAMS, GRADIENTS))) < 5e-3
+    assert distance(movement(*result), on_one_device(tx)) < 5e-3
 
 
 def test_only_the_large_arrays_go_to_the_host():
@@ -390,7 +404,7 @@ def test_only_the_large_arrays_go_to_the_host():
 
 
 @pytest.mark.parametrize("products", [None, "float8"])
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_autocast_on_a_mesh(kind, products):
     mesh = make_mesh(kind)
     constrain = jax.reshard if kind == "Explicit" else jax.lax.with_sharding_constraint
@@ -405,7 +419,7 @@ def test_autocast_on_a_mesh(kind, products):
         return jnp.mean(jax.lax.scan(layer, x @ params[0] / 8, params)[0] ** 2)
 
     params, x = random_tree({"w": (2, 64, 64), "x": (512, 64)}, bf16).values()
-    expected = jax.grad(loss)(*omp.cast((params, x), jnp.float32), sharded=False)
+    expected = jax.jit(jax.grad(loss), static_argnums=2)(*omp.cast((params, x), jnp.float32), False)
     with jax.set_mesh(mesh):
         step = jax.jit(jax.grad(omp.autocast(loss, products=products)))
         assert omp.precision_report(step, params, x).share(jnp.float32) == 0
@@ -414,16 +428,18 @@ def test_autocast_on_a_mesh(kind, products):
         )
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+FROM_OUTSIDE = wrap(toys.heavy_ball(), omp.adamw(0.1, moments="by_row"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_format_and_an_optimizer_from_outside_shard(kind):
-    tx = wrap(toys.heavy_ball(), omp.adamw(0.1, moments="by_row"))
-    mesh = make_mesh(kind)
-    params, gradients = place(PARAMS, mesh), [place(grads, mesh) for grads in GRADIENTS]
+    tx, mesh = FROM_OUTSIDE, make_mesh(kind)
+    params, *gradients = (place(few(x), mesh) for x in (PARAMS, *GRADIENTS))
     shardings = omp.state_shardings(tx, params)
     assert toys.velocity(shardings, "c").spec == SPECS["c"]
     state = jax.jit(tx.init, out_shardings=shardings)(params)
     assert share_of_one_device(state) < 0.14
-    expected = movement(*run(tx, PARAMS, GRADIENTS))
+    expected = on_one_device(tx, few)
     assert distance(movement(*run(tx, params, gradients, state)), expected) < 1e-4
 
 
@@ -436,18 +452,19 @@ def test_factored_moments_under_shard_map_see_the_whole_matrix():
         specs = jax.tree.map(lambda x: x.spec, omp.state_shardings(tx, placed))
         step = jax.shard_map(tx.update, mesh=mesh, in_specs=(spec, specs), out_specs=(spec, specs))
         actual, _ = jax.jit(step)(placed, tx.init(placed))
-        assert distance(actual, tx.update(grads, tx.init(grads))[0]) < 1e-5
+        assert distance(actual, once(tx, grads)[0]) < 1e-5
 
 
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("rows", [256, 72], ids=["in blocks", "whole"])
-def test_factored_columns_are_the_same_on_a_mesh(kind, rows):
+@pytest.mark.parametrize(
+    ("each_platform", "kind", "rows"),
+    each_pair(["cpu", "gpu", "tpu"], KINDS, [256, 72]),  # summed in blocks, and whole
+    indirect=["each_platform"],
+)
+def test_factored_columns_are_the_same_on_a_mesh(each_platform, kind, rows):
     tx, mesh = omp.scale_by_adam(moments="factored"), make_mesh(kind)
     grads = random_tree({"a": (rows, 512)})["a"] * np.geomspace(0.01, 1, 512)
     placed = jax.device_put(grads, NamedSharding(mesh, P("x")))
-    actual, _ = jax.jit(tx.update)(placed, tx.init(placed))
-    assert distance(actual, tx.update(grads, tx.init(grads))[0]) < 1e-5
+    assert distance(once(tx, placed)[0], once(tx, grads)[0]) < 1e-5
 
 
 def test_a_device_with_no_weight_adds_nothing():

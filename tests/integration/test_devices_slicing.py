@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_mp as omp
-from tests.helpers import bf16, distance, random_tree, rounding_jit
+from tests.helpers import bf16, distance, each_pair, random_tree, rounding_jit, with_gradient
 from tests.slicing import attentions
 from tests.slicing.test_blockwise import largest
 from tests.slicing.test_step_in_backward import OPTIMIZERS, STACK, stacks_made
@@ -29,7 +29,9 @@ def on(mesh, tree, *axes):
     return jax.device_put(tree, NamedSharding(mesh, P(*axes)))
 
 
-@pytest.mark.parametrize("name", ["adamw", "factored"])
+@pytest.mark.parametrize(
+    ("mesh", "name"), [(AxisType.Auto, "adamw"), (AxisType.Explicit, "factored")], indirect=["mesh"]
+)
 def test_the_step_in_the_backward_pass_keeps_the_shardings_and_the_weights(mesh, name):
     tx = OPTIMIZERS[name][0]
     weights = on(mesh, optax.tree.scale(0.1, random_tree(STACK)), None, "x")
@@ -45,8 +47,9 @@ def test_the_step_in_the_backward_pass_keeps_the_shardings_and_the_weights(mesh,
         return optax.apply_updates(params, updates), state
 
     start = omp.cast_and_init(tx, weights, bf16)
-    assert stacks_made(omp.step_in_backward(step), *start) == []
-    ends = [rounding_jit(fn)(*start) for fn in (omp.step_in_backward(step), step)]
+    both = rounding_jit(omp.step_in_backward(step)), rounding_jit(step)
+    assert stacks_made(both[0], *start) == []
+    ends = [fn(*start) for fn in both]
     before = omp.master_params(*start[::-1])
     assert distance(*(optax.tree.sub(omp.master_params(*x[::-1]), before) for x in ends)) < 0.01
     assert ends[0][0]["up"].sharding.is_equivalent_to(weights["up"].sharding, 3)
@@ -60,10 +63,10 @@ def test_blocks_gather_nothing(mesh, axes):
     def loss(head, x):
         return jax.nn.logsumexp(x @ head, axis=-1).mean()
 
-    plain, split = map(jax.value_and_grad, (loss, omp.blockwise(loss, max_bytes=2**15)))
+    plain, split = map(with_gradient, (loss, omp.blockwise(loss, max_bytes=2**15)))
     assert largest(split, head, x) <= largest(plain, head, x) / 4
-    assert distance(jax.jit(split)(head, x), jax.jit(plain)(head, x)) < 1e-5
-    program = jax.jit(split).lower(head, x).compile().as_text()
+    assert distance(split(head, x), plain(head, x)) < 1e-5
+    program = split.lower(head, x).compile().as_text()
     assert not re.findall("all-gather|all-to-all|collective-permute", program)
 
 
@@ -81,9 +84,9 @@ def test_lookups_and_dropout_under_shard_map():
 
     blocks = functools.partial(omp.blockwise, max_bytes=2**14)
     expected = jax.jit(jax.value_and_grad(mapped(local)))(head, x)
-    for split in map(jax.value_and_grad, (blocks(mapped(local)), mapped(blocks(local)))):
+    for split in map(with_gradient, (blocks(mapped(local)), mapped(blocks(local)))):
         assert largest(split, head, x) < 256 * 512
-        assert distance(jax.jit(split)(head, x), expected) < 1e-5
+        assert distance(split(head, x), expected) < 1e-5
 
 
 def by_batch(mesh):
@@ -93,8 +96,14 @@ def by_batch(mesh):
     return grown[0] | {"table": on(mesh, params["table"])}, grown[1]
 
 
-@pytest.mark.parametrize("kernel", [None, attentions.by_jax], ids=["xla", "kernel"])
-@pytest.mark.parametrize("name", ["jax, grouped", "documents"])
+@pytest.mark.usefixtures("three_bands")
+@pytest.mark.parametrize(
+    ("mesh", "name", "kernel"),
+    each_pair(
+        [AxisType.Auto, AxisType.Explicit], ["jax, grouped", "documents"], [None, attentions.by_jax]
+    ),
+    indirect=["mesh"],
+)
 def test_an_attention_stays_on_its_devices(mesh, name, kernel):
     loss, arguments = attentions.loss_of(attentions.ATTENTIONS[name][0]), by_batch(mesh)
     split = jax.value_and_grad(omp.blockwise(loss, max_bytes=2**14, attention=kernel))
@@ -103,6 +112,7 @@ def test_an_attention_stays_on_its_devices(mesh, name, kernel):
     assert not re.findall("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 
+@pytest.mark.usefixtures("three_bands")
 @pytest.mark.parametrize("kernel", [None, attentions.by_jax], ids=["xla", "kernel"])
 def test_an_attention_under_shard_map(kernel):
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
@@ -125,7 +135,7 @@ def test_train_step_has_a_budget_for_each_device_and_keeps_the_shardings(mesh):
         return jax.nn.logsumexp(x @ head, axis=-1).mean()
 
     start = omp.cast_and_init(tx, weights, bf16)
-    step, wanted = omp.train_step(loss, tx, max_memory=2e6), loss(weights, x)
+    step, wanted = omp.train_step(loss, tx, max_memory=2e6), jax.jit(loss)(weights, x)
     plan = step.plan(*start, x)
     assert plan.remedies == ("blockwise",)
     assert plan.resident_bytes < 1.01 * 14 * 16 * 2048 / 8

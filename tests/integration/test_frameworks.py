@@ -51,6 +51,7 @@ def assert_trained(losses, state, params, dtype):
     )
 
 
+@pytest.mark.parametrize("setup", ["adamw-float16"], indirect=True)
 def test_linen(setup):
     dtype, tx = setup
     net = nn.Sequential([nn.Dense(16), nn.tanh, nn.Dense(4)])
@@ -101,6 +102,7 @@ def test_nnx(setup):
     assert step(net, loaded) > losses[0]
 
 
+@pytest.mark.parametrize("setup", ["muon-bfloat16"], indirect=True)
 def test_equinox(setup):
     dtype, tx = setup
     params, static = eqx.partition(

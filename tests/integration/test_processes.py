@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+SHARDED = "tests.integration.small_sharded"
+
 
 @contextlib.contextmanager
 def started(*arguments):
@@ -42,20 +44,22 @@ def test_an_overflow_on_one_host_makes_both_skip():
 
 
 def test_the_example_runs_on_two_hosts():
-    command = "examples.sharded", "--steps", 4, "--coordinator", free_address(), "--processes", 2
+    command = SHARDED, "--steps", 4, "--coordinator", free_address(), "--processes", 2
     with started(*command) as first, started(*command, "--process-id", 1) as second:
         last = {finished(process)[-1] for process in (first, second)}
     assert len(last) == 1
     assert last.pop().startswith("devices: 2")
 
 
-def test_a_killed_run_ends_with_the_same_bits(tmp_path):
-    command = "examples.sharded", "--steps", 60, "--save-every", 15  # in the middle of a window
+def test_a_killed_run_ends_with_the_same_bits(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("programs")))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    command = SHARDED, "--steps", 20, "--save-every", 5  # in the middle of a window
     with started(*command, "--checkpoint-dir", tmp_path) as victim:
-        assert victim.stdout.readline().startswith("step 15")
+        assert victim.stdout.readline().startswith("step 5")
         victim.send_signal(signal.SIGKILL)
         assert victim.wait() == -signal.SIGKILL
     with started(*command, "--checkpoint-dir", tmp_path) as resumed, started(*command) as alone:
         lines = finished(resumed)
-        assert lines[0] in ("resumed after step 15", "resumed after step 30")
+        assert lines[0] in ("resumed after step 5", "resumed after step 10")
         assert lines[-1] == finished(alone)[-1]

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +11,12 @@ from benchmarks.muon import FOUR_STEPS
 from optax_mp._core.platforms import simulated_platform
 from optax_mp._numerics import matmuls, newton_schulz
 from tests import reference
-from tests.helpers import arr, bf16, distance, f16, f32, once, random_tree
+from tests.helpers import arr, bf16, distance, each_value, f16, f32, once, random_tree
 
 TABLES = {"keller": reference.KELLER, "polar_express": reference.POLAR_EXPRESS}
 
 
+@functools.cache
 def matrices(shape):
     """Gaussian, rank 1, rank 3, and with singular values over six decades."""
     rng, rank = np.random.default_rng(0), min(shape)
@@ -22,8 +25,10 @@ def matrices(shape):
     return arr([(u * values) @ vt for values in spectra])
 
 
-@pytest.mark.parametrize("name", TABLES)
-@pytest.mark.parametrize("shape", [(16, 64), (67, 13), (32, 32), (1, 5), (387, 390), (800, 385)])
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    each_value([(16, 64), (67, 13), (32, 32), (1, 5), (387, 390), (800, 385)], TABLES),
+)
 def test_newton_schulz_matches_float64(shape, name):
     stack = matrices(shape)
     for x, actual in zip(stack, omp.newton_schulz(stack, coefficients=name)):

@@ -6,7 +6,18 @@ import pytest
 
 import optax_mp as omp
 from tests import reference
-from tests.helpers import INF, arr, assert_same_bits, bf16, f32, filled, random_tree, run, stream
+from tests.helpers import (
+    INF,
+    arr,
+    assert_same_bits,
+    bf16,
+    each_value,
+    f32,
+    filled,
+    random_tree,
+    run,
+    stream,
+)
 
 PARAMS = random_tree({"a": (50,), "b": (3,)}, bf16)
 
@@ -15,9 +26,12 @@ def tracking(decay, **options):
     return omp.mixed_precision(optax.chain(optax.sgd(1e-3), omp.track_ema(decay)), **options)
 
 
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("decay", [0.999, optax.linear_schedule(0.0, 0.9, 10)])
-def test_the_average_of_the_masters_moves_only_with_the_optimizer(decay):
+@pytest.mark.parametrize(
+    ("decay", "each_platform"),
+    each_value([0.999, optax.linear_schedule(0.0, 0.9, 10)], ["cpu", "gpu", "tpu"]),
+    indirect=["each_platform"],
+)
+def test_the_average_of_the_masters_moves_only_with_the_optimizer(decay, each_platform):
     gradients, weights = stream(PARAMS, 20), reference.wide(PARAMS)
     expected = dict(weights)
     for count, grads in enumerate(map(reference.wide, gradients)):

@@ -13,10 +13,12 @@ from tests.helpers import (
     assert_same_bits,
     bf16,
     distance,
+    each_value,
     filled,
     once,
     random_tree,
     run,
+    scanned,
     stream,
 )
 
@@ -24,10 +26,7 @@ DIRECTION = omp.scale_by_adam(moments="factored")
 
 
 def directions(gradients, tx=DIRECTION):
-    def step(state, grad):
-        return tx.update(grad, state)[::-1]
-
-    return np.asarray(jax.lax.scan(step, tx.init(arr(gradients[0])), arr(gradients))[1])
+    return np.asarray(scanned(tx, arr(gradients))[1])
 
 
 def in_float64(gradients, b1=0.9, b2=0.999):
@@ -170,8 +169,7 @@ def test_optimizers_without_a_second_moment_refuse_it(factory):
 
 def rms_steps(tx, gradients, state=None):
     """Each element's RMS step."""
-    state = tx.init(gradients[0]) if state is None else state
-    _, steps = jax.lax.scan(lambda state, grad: tx.update(grad, state)[::-1], state, gradients)
+    _, steps = scanned(tx, gradients, state)
     return np.sqrt(np.mean(np.square(steps), 0))
 
 
@@ -181,21 +179,21 @@ def test_the_layers_of_a_stack_share_no_factor(shape):
     each_column = 10 ** rng.uniform(-1, 1, (*shape[: max(len(shape) - 2, 1)], shape[-1]))
     sizes = each_column if len(shape) == 2 else each_column[..., None, :]
     gradients = jnp.float32(sizes * rng.normal(size=(100, *shape)))
-    ours = rms_steps(omp.scale_by_adam(moments="factored"), gradients)
+    ours = rms_steps(DIRECTION, gradients)
     adam = rms_steps(optax.scale_by_adam(), gradients)
     if len(shape) > 2:
         ours, adam = ours.mean(-2), adam.mean(-2)
     np.testing.assert_allclose(ours, adam, rtol=0.2)
 
 
-@pytest.mark.parametrize("old", [omp.scale_by_adam(moments="factored"), optax.scale_by_adam()])
+@pytest.mark.parametrize("old", [DIRECTION, optax.scale_by_adam()])
 def test_columns_that_grow_after_a_carry_over_step_as_without_one(old):
-    tx = omp.scale_by_adam(moments="factored")
-    gradients = jax.random.normal(jax.random.key(0), (40, 256, 128))
-    before, after = gradients[:30], gradients[30:].at[..., :8].multiply(30)
+    tx, gradients = DIRECTION, np.float32(np.random.default_rng(0).normal(size=(40, 256, 128)))
+    gradients[30:, :, :8] *= 30
+    before, after = gradients[:30], gradients[30:]
 
     def state_of(tx):
-        return jax.lax.scan(lambda s, g: (tx.update(g, s)[1], None), tx.init(before[0]), before)[0]
+        return scanned(tx, before)[0]
 
     carried = omp.carry_over(state_of(old), before[0], tx.init(before[0]), before[0])
     actual, expected = (rms_steps(tx, after, x)[:, :8].mean() for x in (carried, state_of(tx)))
@@ -204,11 +202,15 @@ def test_columns_that_grow_after_a_carry_over_step_as_without_one(old):
 
 @pytest.mark.parametrize("size", [1e16, 1e19, 1e30])
 def test_huge_gradients_take_a_step_of_one(size, each_platform):
-    steps = rms_steps(omp.scale_by_adam(moments="factored"), jnp.full((3, 256, 512), size))
+    steps = rms_steps(DIRECTION, jnp.full((3, 256, 512), size))
     np.testing.assert_allclose(steps, 1, rtol=0.1)
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("axis", "each_platform"),
+    each_value([1, 2, 0], ["gpu", "tpu", "cpu"]),
+    indirect=["each_platform"],
+)
 def test_layers_along_any_axis_get_factors_of_their_own(axis, each_platform):
     """Each layer's gradient has rank one, so its second moment factors exactly."""
     rng = np.random.default_rng(0)
@@ -216,7 +218,7 @@ def test_layers_along_any_axis_get_factors_of_their_own(axis, each_platform):
     grads = {"layers": jnp.float32(np.moveaxis(layers, 0, axis))}
     options = dict(moments="factored", stacked={"layers": (axis,)})
     tx = omp.mixed_precision(omp.scale_by_adam(**options))
-    np.testing.assert_allclose(tx.update(grads, tx.init(grads), grads)[0]["layers"], 1, rtol=1e-4)
+    np.testing.assert_allclose(once(tx, grads)[0]["layers"], 1, rtol=1e-4)
     assert omp.layout(grads, **options).stats()["variance_bytes"] == 4 * 3 * (64 + 128)
 
 

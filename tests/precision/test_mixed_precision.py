@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_same_bits,
     bf16,
     distance,
+    each_value,
     f16,
     f32,
     filled,
@@ -126,6 +127,9 @@ def test_outside_jit_it_agrees_and_compiles_once(caplog):
     chex.assert_trees_all_close(carry, run(tx, params, gradients), rtol=1e-5)
 
 
+IN_PAIRS = omp.mixed_precision(optax.sgd(optax.constant_schedule(1.0)), accumulate=2)
+
+
 @pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize(
     ("gradients", "path", "steps"),
@@ -137,7 +141,7 @@ def test_outside_jit_it_agrees_and_compiles_once(caplog):
     ],
 )
 def test_accumulation_leaves_out_what_overflows(gradients, path, steps):
-    tx = omp.mixed_precision(optax.sgd(optax.constant_schedule(1.0)), accumulate=2)
+    tx = IN_PAIRS
     weight, state = arr(0), tx.init(arr(0))
     for grad, expected in zip(gradients, path):
         weight, state = stepper(tx)(weight, state, arr(grad))
@@ -145,9 +149,12 @@ def test_accumulation_leaves_out_what_overflows(gradients, path, steps):
     assert optax.tree.get(state, "count") == steps
 
 
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("master", ["full", "remainder"])
-def test_micro_batches_match_one_large_batch(master):
+@pytest.mark.parametrize(
+    ("master", "each_platform"),
+    each_value(["full", "remainder"], ["cpu", "gpu", "tpu"]),
+    indirect=["each_platform"],
+)
+def test_micro_batches_match_one_large_batch(master, each_platform):
     params = random_tree({"w": (4, 4)}, bf16)
     micro = omp.cast(stream(params, 6), f32)
     means = [jax.tree.map(lambda *g: sum(g) / 3, *micro[i : i + 3]) for i in (0, 3)]

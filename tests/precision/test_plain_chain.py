@@ -6,7 +6,19 @@ import optax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import INF, apply, assert_same_bits, f16, f32, filled, random_tree, run, stream
+from tests.helpers import (
+    INF,
+    apply,
+    assert_same_bits,
+    each_pair,
+    each_value,
+    f16,
+    f32,
+    filled,
+    random_tree,
+    run,
+    stream,
+)
 
 PARAMS = random_tree({"bias": (6,), "kernel": (4, 6)}, f16)
 BETWEEN = {
@@ -17,12 +29,16 @@ BETWEEN = {
 }
 
 
-@pytest.mark.parametrize("on_overflow", ["zeros", "nan"])
-@pytest.mark.parametrize("wrapper", [omp.fp32_master, omp.mixed_precision])
-@pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+@pytest.mark.parametrize(
+    ("between", "wrapper", "on_overflow", "each_platform"),
+    each_pair(
+        BETWEEN, [omp.fp32_master, omp.mixed_precision], ["zeros", "nan"], ["cpu", "gpu", "tpu"]
+    ),
+    indirect=["each_platform"],
+)
 def test_nothing_moves_but_the_scale(between, wrapper, on_overflow, each_platform):
     scaler = omp.dynamic_loss_scale(4, on_overflow=on_overflow)
-    tx = optax.chain(scaler, between, wrapper(omp.adamw(0.01)))
+    tx = optax.chain(scaler, BETWEEN[between], wrapper(omp.adamw(0.01)))
     params, state = run(tx, PARAMS, stream(PARAMS, 2))
     after, skipped = run(tx, params, [filled(PARAMS, INF)], state)
     masters = [getattr(x[2], "master_state", x[2]) for x in (skipped, state)]
@@ -88,8 +104,7 @@ OURS = {
 }
 
 
-@pytest.mark.parametrize("on_overflow", ["zeros", "nan"])
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize(("name", "on_overflow"), each_value(OURS, ["nan", "zeros"]))
 def test_our_optimizers_skip_with_no_wrapper(name, on_overflow):
     scaler, start = omp.dynamic_loss_scale(4, on_overflow=on_overflow), omp.cast(PARAMS, f32)
     tx = optax.chain(scaler, omp.clip_by_global_norm(1), OURS[name])

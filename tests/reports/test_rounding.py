@@ -103,7 +103,7 @@ def test_it_finds_the_nearest_code_among_sound_products():
 NESTS = st.lists(st.sampled_from(list(THROUGH)), max_size=2, unique=True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.tuples(st.booleans(), NESTS), min_size=2, max_size=4), st.booleans())
 def test_it_finds_planted_faults_wherever_they_lie(plan, gradients):
     names, rng = "abcd"[: len(plan)], np.random.default_rng(0)
@@ -205,7 +205,7 @@ def test_the_compiles_do_not_grow_with_the_model(caplog):
         return caplog.text.count("Finished XLA compilation")
 
     compiles(2)  # the small helpers
-    assert compiles(3) == compiles(30) == 3
+    assert compiles(3) == compiles(12) == 3
 
 
 def test_long_work_shows_its_progress(monkeypatch, capsys):

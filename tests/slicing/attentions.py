@@ -120,6 +120,7 @@ ATTENTIONS = {
 }
 
 
+@functools.cache
 def loss_of(attend):
     def loss(params, data):
         mixed = attend(*(params[x] for x in "qkv"), data | {"table": params["table"]})

@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import optax_mp as omp
 from benchmarks.arithmetic import operations
-from tests.helpers import bf16, distance, f16, random_tree, rounding_jit
+from tests.helpers import bf16, distance, f16, random_tree, rounding_jit, with_gradient
 from tests.slicing.attentions import (
     ATTENTIONS,
     DATA,
@@ -31,9 +31,11 @@ from tests.slicing.test_blockwise import largest
 SMALL = 2**12
 
 
-def assert_same(loss, split, params=PARAMS, tolerance=5e-6):
-    actual, expected = (jax.jit(jax.value_and_grad(fn))(params, DATA) for fn in (split, loss))
-    assert distance(actual, expected) < tolerance
+def assert_same(loss, split, params=PARAMS, tolerance=5e-6, below=None):
+    """With `below`, no array may have that many elements."""
+    actual = with_gradient(split)
+    assert below is None or largest(actual, params, DATA) < below
+    assert distance(actual(params, DATA), with_gradient(loss)(params, DATA)) < tolerance
 
 
 def recording(calls):
@@ -45,11 +47,9 @@ def recording(calls):
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_in_xla_no_scores_and_no_mask_are_whole(name):
+def test_in_xla_no_scores_and_no_mask_are_whole(name, three_bands):
     loss = loss_of(ATTENTIONS[name][0])
-    split = omp.blockwise(loss, max_bytes=2**14)
-    assert largest(jax.grad(split), PARAMS, DATA) < LENGTH**2
-    assert_same(loss, split)
+    assert_same(loss, omp.blockwise(loss, max_bytes=2**14), below=LENGTH**2)
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
@@ -154,7 +154,8 @@ SOFTMAXES = {
 }
 
 
-@settings(max_examples=30)
+@pytest.mark.usefixtures("three_bands")
+@settings(max_examples=20)
 @given(
     st.sampled_from(list(MASKS)),
     st.integers(-1, 1),
@@ -205,7 +206,8 @@ def test_under_autocast_a_kernel_gets_16_bits_and_centred_keys(dtype):
 
     split = omp.autocast(omp.blockwise(loss, attention=kernel), dtype)
     assert (
-        distance(rounding_jit(jax.grad(split))(params, DATA), jax.grad(loss)(params, DATA)) < 0.02
+        distance(rounding_jit(jax.grad(split))(params, DATA), with_gradient(loss)(params, DATA)[1])
+        < 0.02
     )
 
 
@@ -237,11 +239,10 @@ def layers_of(kind):
 
 
 @pytest.mark.parametrize("kind", ["scanned", "unrolled"])
-def test_a_mask_above_the_layers_is_never_whole_and_their_inputs_go_to_the_host(kind):
-    split = omp.blockwise(layers_of(kind), max_bytes=2**15, offload=True)
-    assert largest(jax.grad(split), PARAMS, DATA) <= 2 * PARAMS["q"].size
-    assert "<host>" in str(jax.make_jaxpr(jax.grad(split))(PARAMS, DATA))
-    assert_same(layers_of(kind), split)
+def test_a_mask_above_the_layers_is_never_whole_and_their_inputs_go_to_the_host(kind, three_bands):
+    split = omp.blockwise(loss := layers_of(kind), max_bytes=2**15, offload=True)
+    assert "<host>" in str(with_gradient(split).trace(PARAMS, DATA).jaxpr)
+    assert_same(loss, split, below=2 * PARAMS["q"].size + 1)
 
 
 def test_with_no_checkpoint_there_is_nothing_to_offload():

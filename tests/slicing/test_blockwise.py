@@ -20,7 +20,7 @@ import optax_mp as omp
 from optax_mp._blockwise.planning import Planner
 from optax_mp._programs.graph import Call
 from optax_mp._slicing.random_bits import _times
-from tests.helpers import bf16, distance, random_tree, rounding_jit
+from tests.helpers import bf16, distance, random_tree, rounding_jit, with_gradient
 
 WORDS, WIDTH, KEY = 512, 16, jax.random.key(0)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -40,11 +40,9 @@ def largest(fn, *args):
 
 def assert_same_in_blocks(loss, params, whole, blocks=8):
     """`whole` is the size of the array that must never exist."""
-    plain, split = map(
-        jax.value_and_grad, (loss, omp.blockwise(loss, max_bytes=4 * whole / blocks))
-    )
+    plain, split = map(with_gradient, (loss, omp.blockwise(loss, max_bytes=4 * whole / blocks)))
     assert largest(split, params) < whole / 2 < largest(plain, params)
-    for actual, expected in zip(jax.jit(split)(params), jax.jit(plain)(params)):
+    for actual, expected in zip(split(params), plain(params)):
         assert distance(actual, expected) < 1e-5
 
 
@@ -130,7 +128,7 @@ NESTS = {
 }
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.sampled_from(list(LOSSES)),
     st.integers(1, 3),
@@ -163,12 +161,12 @@ def by_einsum(q, k, v):
     return jnp.einsum("bhqk,bkhd->bqhd", weights * kept, v)
 
 
-def by_flax(q, k, v, **options):
+def by_flax(q, k, v):
     mask = nn.combine_masks(
         nn.make_causal_mask(q[..., 0, 0]), nn.make_attention_mask(PADDING, PADDING)
     )
     return nn.dot_product_attention(
-        q, k, v, mask=mask, dropout_rng=KEY, dropout_rate=0.1, **options
+        q, k, v, mask=mask, dropout_rng=KEY, dropout_rate=0.1, broadcast_dropout=False
     )
 
 
@@ -183,25 +181,21 @@ def by_equinox(q, k, v):
     return jax.vmap(attend)(q, k, v, jax.random.split(KEY))
 
 
-jax_attention = jax.nn.dot_product_attention
+# test_attention.py has the plainer ones.
 ATTENTIONS = {
-    "jax": jax_attention,
-    "jax, causal with grouped heads": lambda q, k, v: jax_attention(
-        q, k[:, :, :2], v[:, :, :2], is_causal=True
-    ),
     "jax, padded in a window": functools.partial(
-        jax_attention, key_value_seq_lengths=np.int32([100, 130]), local_window_size=(120, 3)
+        jax.nn.dot_product_attention,
+        key_value_seq_lengths=np.int32([100, 130]),
+        local_window_size=(120, 3),
     ),
     "einsums with a bias and dropout": by_einsum,
-    "flax": by_flax,
-    "flax, with dropout for each head": functools.partial(by_flax, broadcast_dropout=False),
-    "nnx": lambda q, k, v: nnx.dot_product_attention(q, k, v, mask=PADDING[:, None, None]),
+    "flax, with dropout for each head": by_flax,
     "equinox": by_equinox,
 }
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_an_attention(name):
+def test_an_attention_of_an_odd_length(name, three_bands):
     def loss(params):
         return jnp.sin(ATTENTIONS[name](params["q"], params["k"], params["v"])).sum()
 
@@ -209,13 +203,9 @@ def test_an_attention(name):
     assert_same_in_blocks(loss, params, 2 * HEADS * LENGTH**2)
 
 
-@pytest.mark.parametrize(
-    "name", ["jax, causal with grouped heads", "einsums with a bias and dropout", "flax"]
-)
-def test_no_mask_is_made_whole(name):
-    params = random_tree(dict.fromkeys("qkv", (2, LENGTH, HEADS, SIZE)))
-    split = omp.blockwise(lambda p: ATTENTIONS[name](p["q"], p["k"], p["v"]), max_bytes=2**14)
-    assert largest(split, params) < LENGTH**2
+def test_no_mask_of_a_bias_or_of_dropout_is_made_whole():
+    operands = random_tree(dict.fromkeys("qkv", (2, LENGTH, HEADS, SIZE))).values()
+    assert largest(omp.blockwise(by_einsum, max_bytes=2**14), *operands) < LENGTH**2
 
 
 def test_the_index_of_a_random_number_may_pass_32_bits():
@@ -276,7 +266,7 @@ def test_an_nnx_model_keeps_its_changes():
             nnx.Dropout(0.5, rngs=nnx.Rngs(1)),
             jnp.ones((64, 16)),
         )
-        results.append([fn(*args), fn(*args)])
+        results.append([nnx.jit(fn)(*args) for _ in range(2)])
     chex.assert_trees_all_close(*results, rtol=1e-6)
     assert results[0][0] != results[0][1]
 

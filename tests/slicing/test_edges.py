@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import optax_mp as omp
-from tests.helpers import distance, random_tree
+from tests.helpers import distance, random_tree, with_gradient
 from tests.slicing.test_blockwise import cross_entropy, largest
 
 ROWS, WORDS = 64, 256
@@ -25,13 +25,11 @@ def assert_plain_numbers(after, stays_whole=None, params=PARAMS):
     def loss(p):
         return after(p["x"] @ p["head"] / 2)
 
-    split = jax.value_and_grad(omp.blockwise(loss, max_bytes=ROWS * WORDS // 2))
+    split = with_gradient(omp.blockwise(loss, max_bytes=ROWS * WORDS // 2))
     with pytest.warns(match=stays_whole) if stays_whole else contextlib.nullcontext():
         size = largest(split, params)
     assert bool(stays_whole) == (size >= ROWS * WORDS)
-    with warnings.catch_warnings(action="ignore"):
-        results = jax.jit(split)(params)
-    for actual, expected in zip(results, jax.jit(jax.value_and_grad(loss))(params)):
+    for actual, expected in zip(split(params), with_gradient(loss)(params)):
         assert distance(actual, expected) < 3e-6
 
 
@@ -109,8 +107,8 @@ def test_dropout_draws_the_same_numbers(kind, partitionable):
         return dropped(p["x"] @ p["head"])
 
     with warnings.catch_warnings(action="ignore"):  # of a mask that stays whole
-        actual = jax.grad(omp.blockwise(loss, max_bytes=2**13))(PARAMS)
-    assert distance(actual, jax.grad(loss)(PARAMS)) < 3e-6
+        _, actual = with_gradient(omp.blockwise(loss, max_bytes=2**13))(PARAMS)
+    assert distance(actual, with_gradient(loss)(PARAMS)[1]) < 3e-6
 
 
 def test_ties_share_a_gradient_evenly():

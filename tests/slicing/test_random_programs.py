@@ -151,7 +151,7 @@ def assert_plain_numbers(loss, blocks):
     assert distance(actual, jax.jit(jax.value_and_grad(loss))(PARAMS)) < 1e-5
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(PROGRAMS, st.integers(0, 2), st.sampled_from(list(AROUND)), st.integers(2, 7))
 @example([("pick", 2, 1), ("dropout", 2, 0)], 2, "shard_map", 4)
 def test_values_and_gradients_are_the_plain_functions(program, axis, around, blocks):

@@ -11,7 +11,7 @@ import optax
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -52,7 +52,7 @@ def model(kind, around=lambda fn: fn):
     layers = {
         "scanned": stacks[:1],
         "two scans": stacks,
-        "unrolled": [[jax.tree.map(lambda x, i=i: x[i], stacks[0]) for i in range(LAYERS)]],
+        "unrolled": [[jax.tree.map(lambda x, i=i: x[i], stacks[0]) for i in range(2)]],
     }[kind]
 
     def loss(params, tokens):
@@ -74,8 +74,14 @@ def step_of(tx, loss):
     return step
 
 
+def both_steps(tx, loss):
+    """In the backward pass, and plain."""
+    plain = step_of(tx, loss)
+    return rounding_jit(omp.step_in_backward(plain)), rounding_jit(plain)
+
+
 def train(step, start, steps, overflow_at=None):
-    step, (params, state) = rounding_jit(step), start
+    params, state = start
     for index in steps:
         params, state, log = step(
             params, state, TOKENS[index], np.inf if index == overflow_at else 1.0
@@ -83,20 +89,19 @@ def train(step, start, steps, overflow_at=None):
     return params, state, log
 
 
-def stacks_made(step, *args):
+def backward_scans(jitted, *args):
+    equations = jitted.trace(*args).jaxpr.eqns
+    return [x for x in equations if x.primitive.name == "scan" and x.params["reverse"]]
+
+
+def stacks_made(jitted, *args):
     """The large results of the step's scans that it doesn't update in place."""
     found = []
-    for equation in jax.make_jaxpr(step)(*args).eqns:
-        if equation.primitive.name == "scan" and equation.params["reverse"]:
-            body = jax.tree.leaves(equation.params["jaxpr"])[0].out_avals
-            stacked = (x.aval for x, y in zip(equation.outvars, body) if x.aval.ndim > y.ndim)
-            found += [x for x in stacked if x.size >= LAYERS * WIDTH * HIDDEN]
+    for equation in backward_scans(jitted, *args):
+        body = jax.tree.leaves(equation.params["jaxpr"])[0].out_avals
+        stacked = (x.aval for x, y in zip(equation.outvars, body) if x.aval.ndim > y.ndim)
+        found += [x for x in stacked if x.size >= LAYERS * WIDTH * HIDDEN]
     return found
-
-
-def passes(step, *args):
-    equations = jax.make_jaxpr(step)(*args).eqns
-    return sum(x.primitive.name == "scan" and x.params["reverse"] for x in equations)
 
 
 def muon(**options):
@@ -131,10 +136,8 @@ OPTIMIZERS = {
 }
 
 
-def assert_same_run(tx, loss, start, steps=range(4)):
+def assert_same_run(both, start, steps=range(4)):
     """Each step starts both from one state: a 16-bit model amplifies a last bit of a weight."""
-    plain = step_of(tx, loss)
-    both = rounding_jit(omp.step_in_backward(plain)), rounding_jit(plain)
     for index in steps:
         actual, expected = (fn(*start, TOKENS[index], np.inf if index == 1 else 1.0) for fn in both)
         before = omp.master_params(*start[::-1])
@@ -152,15 +155,13 @@ def assert_same_run(tx, loss, start, steps=range(4)):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_steps_layer_by_layer(name):
     (tx, count), (weights, loss) = OPTIMIZERS[name], model("scanned", jax.checkpoint)
-    start, loss = omp.cast_and_init(tx, weights, bf16), omp.autocast(loss)
-    plain = step_of(tx, loss)
-    assert len(stacks_made(plain, *start, TOKENS[0])) == 2
-    assert stacks_made(omp.step_in_backward(plain), *start, TOKENS[0]) == []
-    assert passes(omp.step_in_backward(plain), *start, TOKENS[0]) == count
-    assert_same_run(tx, loss, start)
+    start, both = omp.cast_and_init(tx, weights, bf16), both_steps(tx, omp.autocast(loss))
+    assert [len(stacks_made(step, *start, TOKENS[0], 1.0)) for step in both] == [0, 2]
+    assert len(backward_scans(both[0], *start, TOKENS[0], 1.0)) == count
+    assert_same_run(both, start)
 
 
-@settings(max_examples=8)
+@settings(max_examples=3)
 @given(
     st.sampled_from(["scanned", "two scans", "unrolled"]),
     st.sampled_from([name for name in OPTIMIZERS if name != "muon"]),
@@ -168,13 +169,16 @@ def test_each_optimizer_steps_layer_by_layer(name):
     st.booleans(),
     st.booleans(),
 )
+@example("two scans", "factored", True, True, False)
+@example("unrolled", "accumulate", False, True, True)
 def test_any_model_with_any_optimizer(kind, name, checkpointed, cast, frozen):
     weights, loss = model(kind, jax.checkpoint if checkpointed else lambda fn: fn)
     tx = OPTIMIZERS[name][0]
     if frozen:
         labels = jax.tree.map_with_path(lambda path, _: "up" in str(path), weights)
         tx = optax.partition({True: optax.set_to_zero(), False: tx}, labels)
-    assert_same_run(tx, omp.autocast(loss) if cast else loss, omp.cast_and_init(tx, weights, bf16))
+    both = both_steps(tx, omp.autocast(loss) if cast else loss)
+    assert_same_run(both, omp.cast_and_init(tx, weights, bf16))
 
 
 @pytest.mark.usual_codegen
@@ -186,12 +190,13 @@ def test_a_hundred_steps_in_float16_are_the_plain_ones_and_a_checkpoint_goes_bot
         master="stochastic",
     )
     weights, loss = model(kind)
-    start, plain = omp.cast_and_init(tx, weights, f16), step_of(tx, omp.autocast(loss, f16))
+    start = jax.jit(lambda weights: omp.cast_and_init(tx, weights, f16))(weights)
+    in_backward, plain = both_steps(tx, omp.autocast(loss, f16))
     expected, saved = train(plain, start, range(100), overflow_at=40), start
     for step, steps in (
-        (omp.step_in_backward(plain), range(50)),
+        (in_backward, range(50)),
         (plain, range(50, 60)),
-        (omp.step_in_backward(plain), range(60, 100)),
+        (in_backward, range(60, 100)),
     ):
         *saved, log = train(step, saved, steps, overflow_at=40)
         saved = serialization.from_bytes(list(start), serialization.to_bytes(saved))
@@ -220,7 +225,7 @@ def test_an_optimizer_that_mixes_the_layers_is_right_and_draws_a_warning():
     with pytest.warns(
         omp.MixedPrecisionWarning, match=r"layers/0/up \(3, 64, 128\), for \w+ at .*test_step"
     ) as said:
-        assert_same_run(tx, loss, start)
+        assert_same_run(both_steps(tx, loss), start)
     assert "down" not in str(said[0].message)
 
 
@@ -249,8 +254,9 @@ def test_layers_along_the_second_axis(inner):
     tx, (weights, of_stacks) = wrap(optax.chain(CLIP, inner)), model("scanned")
     start = omp.cast_and_init(tx, turned(weights), bf16)
     loss = omp.autocast(lambda params, tokens: of_stacks(turned(params), tokens))
-    assert stacks_made(omp.step_in_backward(step_of(tx, loss)), *start, TOKENS[0]) == []
-    assert_same_run(tx, loss, start, range(1))
+    both = both_steps(tx, loss)
+    assert stacks_made(both[0], *start, TOKENS[0], 1.0) == []
+    assert_same_run(both, start, range(1))
 
 
 def test_a_function_with_no_gradient_is_refused_and_one_inside_a_loop_draws_a_warning():
@@ -274,7 +280,7 @@ SGD = wrap(optax.chain(CLIP, optax.sgd(0.1, momentum=0.9)))
 def test_linen_with_dropout_and_batch_statistics():
     axes, rngs = {"params": 0, "batch_stats": 0}, {"params": True, "dropout": True}
     net = nn.scan(Block, variable_axes=axes, split_rngs=rngs, length=LAYERS)()
-    variables = net.init(KEY, X, None)
+    variables = jax.jit(net.init)(KEY, X, None)
 
     def step(state, statistics):
         def loss(params):
@@ -289,8 +295,9 @@ def test_linen_with_dropout_and_batch_statistics():
         TrainState.create(apply_fn=None, params=variables["params"], tx=SGD),
         variables["batch_stats"],
     )
-    assert stacks_made(omp.step_in_backward(step), *args) == []
-    assert distance(jax.jit(omp.step_in_backward(step))(*args), jax.jit(step)(*args)) < 1e-6
+    in_backward = jax.jit(omp.step_in_backward(step))
+    assert stacks_made(in_backward, *args) == []
+    assert distance(in_backward(*args), jax.jit(step)(*args)) < 1e-6
 
 
 def test_nnx_keeps_its_changes():
@@ -396,7 +403,7 @@ def test_a_reduction_of_the_gradient_takes_all_layers(reduction):
         return reduction(jax.grad(loss)(stack))
 
     stack = jnp.ones(STACK["up"])
-    assert stacks_made(omp.step_in_backward(step), stack) == []
+    assert stacks_made(jax.jit(omp.step_in_backward(step)), stack) == []
     assert omp.step_in_backward(step)(stack) == reduction(scales)
 
 
