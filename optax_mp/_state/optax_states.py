@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -51,33 +50,25 @@ def adapter(state: Any) -> Any:
     return _ADAPTERS[type(state)](state) if type(state) in _ADAPTERS else state
 
 
-def _looks_like_adamax(state: Any) -> bool:
+def _may_be_adamax(state: optax.ScaleByAdamState) -> bool:
     """Adamax has Adam's class, but keeps the greatest |gradient| where Adam keeps the mean square.
 
-    That field then bounds the first moment closely, and read as Adam's gives steps far from one.
-    No state can settle the question, so whoever acts on this must say so.
+    Its first moment is at most (1 - b1) / (1 - b1 / b2) times that: 1.01 by default, and under 10
+    at any usual rates. Adam's is far more wherever gradients are small, and one element will do.
     """
-    if not isinstance(state, optax.ScaleByAdamState):
-        return False
-    bound = step = 0.0
-    for first, second, age in _Adam(state).to_plain({}).leaves.values():
-        size, second = jnp.abs(first).astype(jnp.float32), second.astype(jnp.float32)
-        if not age or not (second > 0).all() or (size > second).any():
-            return False
-        bound = max(bound, float((size / second).max()))
-        correction = (1 - 0.999 ** int(age)) ** 0.5 / (1 - 0.9 ** int(age))
-        step = max(step, float((size / jnp.sqrt(second)).max()) * correction)
-    return bound > 0.05 and not 0.1 < step < 10
+    moments = _Adam(state).to_plain({}).leaves.values()
+    is_adam = any((abs(x.first) > 10 * x.second).any() for x in moments)
+    return not is_adam and any(x.second.any() for x in moments)
 
 
 def check_meaning(old: Any, new: Any, links_of_new: int) -> None:
     """Raises unless it is known that `new` means by its moments what `old` does.
 
-    Only the way between our Adam and `optax.adamw`, which has three links, needs no confirming.
+    The way from our Adam to `optax.adamw`, which has three links, needs no confirming.
     """
     old_is_optax, new_is_optax = (isinstance(x, optax.ScaleByAdamState) for x in (old, new))
-    if _looks_like_adamax(old) and not new_is_optax:
-        cause = "The old moments look like Adamax's, which mean something else than Adam's."
+    if old_is_optax and not new_is_optax and _may_be_adamax(old):
+        cause = "The old moments could be Adamax's, which mean something else than Adam's."
     elif new_is_optax and (old_is_optax or links_of_new != 3):
         cause = (
             "optax's Adam and Adamax have one class of state, and mean different things by it: "

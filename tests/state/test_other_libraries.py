@@ -83,14 +83,27 @@ def test_a_float_never_becomes_a_code():
         moved(state, params, homemade(jnp.int8))
 
 
-@pytest.mark.parametrize("size", [1e-6, 1e-3, 1e5])
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 0.1, 1, 1e5])
 def test_adamaxs_moments_are_not_taken_for_adams(size):
     gradients, tx = stream(PARAMS, 30, size), omp.adamw(1e-3, weight_decay=0, eps=0)
-    params, state = run(optax.adamax(1e-3, eps=1e-12), PARAMS, gradients)
-    with pytest.raises(ValueError, match="Adamax"):
-        moved(state, params, tx)
-    for b2 in (0.95, 0.999):  # and Adam's own are taken
-        moved(run(optax.adam(1e-3, b2=b2), PARAMS, gradients)[1], params, tx)
+    for adamax in ADAMAXES:
+        with pytest.raises(ValueError, match="could be Adamax's"):
+            moved(run(adamax, PARAMS, gradients)[1], PARAMS, tx)
+
+
+ADAMAXES = optax.adamax(1e-3, eps=1e-12), optax.adamax(1e-3, b2=0.92)
+
+
+@pytest.mark.parametrize("b2", [0.95, 0.999])
+def test_adams_moments_are_taken_if_some_gradients_are_small_and_else_once_confirmed(b2):
+    adam, tx, large = optax.adam(1e-3, b2=b2), omp.adamw(1e-3), stream(PARAMS, 30, 1e5)
+    _, state = run(adam, PARAMS, [x | {"b": filled(x["b"], 1e-2)} for x in large])
+    assert counts(moved(state, PARAMS, tx)) == [30]
+    _, state = run(adam, PARAMS, large)
+    with pytest.raises(ValueError, match="same_moments=True"):
+        moved(state, PARAMS, tx)
+    assert counts(moved(state, PARAMS, tx, same_moments=True)) == [30]
+    assert counts(moved(adam.init(PARAMS), PARAMS, tx)) == [0]
 
 
 def after_100_steps(tx):
