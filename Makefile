@@ -8,7 +8,7 @@ PLATFORMS ?= H100
 MODELS ?= .venv-models
 
 .PHONY: demo test test-examples test-jax lint docs bench accelerators finetune lora models
-.PHONY: test-on-one test-on-eight test-usual-codegen
+.PHONY: test-on-one test-on-eight test-usual-codegen test-jax-on-one test-jax-on-eight test-jax-rounding
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples.demo $(ARGS)
@@ -23,6 +23,9 @@ ON_EIGHT := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(QUICKLY) tests/integration
 OF_EXAMPLES := $(addprefix tests/integration/test_,examples.py finetune.py conversations.py benchmark_on_a_device.py)
 
 # JAX fixes its devices and its code generator at start-up, so each kind has a process of its own.
+# They share their machine code, and keep it for the next run.
+test test-jax: export JAX_COMPILATION_CACHE_DIR := $(abspath $(VENV))/compiled
+test test-jax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
 test: $(VENV)/.has-test
 	$(MAKE) -j test-on-one test-on-eight test-usual-codegen
 
@@ -41,10 +44,18 @@ test-examples: $(VENV)/.has-test
 # The part that another version of jax could break: tracing, sharding, lowering, wiring, rounding and
 # saving. The rounding runs with the machine code that users get.
 test-jax: $(VENV)/.has-test
-	$(ON_EIGHT) $(ON_TWO_CORES) -k "not int8"
-	$(PYTEST) $(ON_TWO_CORES) tests/precision/test_master.py tests/clipping/test_clipping.py
-	$(QUICKLY) $(ON_TWO_CORES) optax_mp tests/test_contract.py tests/test_released_interface.py tests/test_train_step.py tests/autocast \
-		tests/slicing tests/formats tests/numerics tests/state/test_other_libraries.py tests/precision/test_platforms.py \
+	$(MAKE) -j test-jax-on-one test-jax-on-eight test-jax-rounding
+
+test-jax-on-eight: $(VENV)/.has-test
+	$(ON_EIGHT) -k "not int8"
+
+test-jax-rounding: $(VENV)/.has-test
+	$(PYTEST) tests/precision/test_master.py tests/clipping/test_clipping.py
+
+test-jax-on-one: $(VENV)/.has-test
+	$(QUICKLY) $(ON_TWO_CORES) optax_mp tests/test_contract.py tests/test_released_interface.py \
+		tests/test_train_step.py tests/autocast tests/slicing tests/formats tests/numerics \
+		tests/state/test_other_libraries.py tests/precision/test_platforms.py \
 		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
 		tests/integration/test_frameworks.py tests/reports/test_rounding.py \
 		tests/state/test_wiring.py tests/state/test_carry_over.py tests/precision/test_plain_chain.py \

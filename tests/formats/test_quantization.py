@@ -1,6 +1,5 @@
 """With 8-bit moments, the weights follow the path that optax's float32 Adam takes."""
 
-
 import numpy as np
 import optax
 import pytest

@@ -51,9 +51,7 @@ def test_the_example_runs_on_two_hosts():
     assert last.pop().startswith("devices: 2")
 
 
-def test_a_killed_run_ends_with_the_same_bits(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("programs")))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+def test_a_killed_run_ends_with_the_same_bits(tmp_path):
     command = SHARDED, "--steps", 20, "--save-every", 5  # in the middle of a window
     with started(*command, "--checkpoint-dir", tmp_path) as victim:
         assert victim.stdout.readline().startswith("step 5")
