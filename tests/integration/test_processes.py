@@ -14,6 +14,8 @@ SHARDED = "tests.integration.small_sharded"
 @contextlib.contextmanager
 def started(*arguments):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    # CPU hosts that find the step in JAX's cache mismatch their collectives, and hang.
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     command = [sys.executable, "-m", *map(str, arguments)]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2], env=environment
