@@ -111,6 +111,11 @@ def test_dropout_draws_the_same_numbers(kind, partitionable):
     assert distance(actual, with_gradient(loss)(PARAMS)[1]) < 3e-6
 
 
+def test_a_checkpoint_between_the_logits_and_the_loss_runs_in_blocks():
+    capped = jax.checkpoint(lambda x: 3 * jnp.tanh(x / 3))
+    assert_plain_numbers(lambda x: cross_entropy(capped(x), LABELS).mean())
+
+
 def test_ties_share_a_gradient_evenly():
     x = jnp.zeros((ROWS, 1)).at[jnp.array([0, 1, 9])].set(1)  # in blocks of one and of two
     highest = omp.blockwise(lambda x: (x @ jnp.ones((1, WORDS))).max(), max_bytes=2**13)
