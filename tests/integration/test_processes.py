@@ -8,14 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SHARDED = "tests.integration.small_sharded"
 
 
 @contextlib.contextmanager
 def started(*arguments):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    # CPU hosts that find the step in JAX's cache mismatch their collectives, and hang.
-    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     command = [sys.executable, "-m", *map(str, arguments)]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2], env=environment
@@ -37,7 +37,13 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def test_an_overflow_on_one_host_makes_both_skip():
+@pytest.fixture
+def no_compilation_cache(monkeypatch):
+    """CPU hosts that find the step in JAX's cache mismatch their collectives, and hang."""
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
+
+
+def test_an_overflow_on_one_host_makes_both_skip(no_compilation_cache):
     command = "tests.integration.two_hosts", free_address()
     with started(*command, 0) as first, started(*command, 1) as second:
         for process in (first, second):
@@ -45,7 +51,7 @@ def test_an_overflow_on_one_host_makes_both_skip():
             assert results == ["result 1.0 2.0 ['<root>']", "result 0.5 2.0 ['<root>']"]
 
 
-def test_the_example_runs_on_two_hosts():
+def test_the_example_runs_on_two_hosts(no_compilation_cache):
     command = SHARDED, "--steps", 4, "--coordinator", free_address(), "--processes", 2
     with started(*command) as first, started(*command, "--process-id", 1) as second:
         last = {finished(process)[-1] for process in (first, second)}
