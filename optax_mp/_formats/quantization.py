@@ -58,9 +58,11 @@ def _magnitude(x: jax.Array) -> jax.Array:
 
 
 def _round(x: jax.Array, least: int, greatest: int, key: jax.Array) -> jax.Array:
-    """Stochastic rounding to an integer, which is left in the low bits of the result."""
+    """Stochastic rounding to an int32."""
     dither = ((dither_like(x, key) >> 16).astype(jnp.int32) - 2**15).astype(x.dtype) + 0.5
-    return to_bits(jnp.clip(x + dither * 2.0**-16, least, greatest) + 1.5 * 2.0**23)
+    # A real conversion. Adding 1.5 * 2**23 would leave the integer in the float's low bits, but
+    # CUDA 13.0 assembles a store of those as a saturating conversion of the float's value.
+    return jnp.rint(jnp.clip(x + dither * 2.0**-16, least, greatest)).astype(jnp.int32)
 
 
 def _scale_for(magnitude: jax.Array) -> jax.Array:

@@ -14,7 +14,8 @@ from jax import lax
 from optax_mp._core.dtypes import upcast
 
 _FLOAT16_QUANTUM = 2.0**-24  # the spacing of float16's subnormals
-_LARGEST_SPLIT = np.uint32(0x7F7F7FFF).view(np.float32)  # rounds to a finite bfloat16
+_LARGEST_SPLIT = 0x7F7F7FFF  # the bits of the largest float32 that rounds to a finite bfloat16
+_SIGN, _NAN = -(2**31), 0x7FC00000
 
 
 def to_bits(x: jax.Array) -> jax.Array:
@@ -91,7 +92,11 @@ def without(x: jax.Array, remainder: jax.Array) -> jax.Array:
 
 
 def _splittable_bits(x: jax.Array) -> jax.Array:
-    return to_bits(jnp.where(jnp.isnan(x), jnp.nan, jnp.clip(x, -_LARGEST_SPLIT, _LARGEST_SPLIT)))
+    # Clipped as an integer, as their low half is stored: an assembler may take a narrow store of a
+    # float instruction's result for a conversion of its value.
+    bits = to_bits(x)
+    clipped = jnp.minimum(bits & ~_SIGN, _LARGEST_SPLIT) | (bits & _SIGN)
+    return jnp.where(jnp.isnan(x), _NAN, clipped)
 
 
 def join(weight: jax.Array, remainder: jax.Array) -> jax.Array:
