@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from optax_mp._autocast import attention, derivatives, matmuls, plan, rules, survey
 from optax_mp._autocast.patterns import Patterns
@@ -18,7 +17,7 @@ from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.recompute import Saving
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.survey import Survey
-from optax_mp._autocast.values import Values, dtype_if_16_bits
+from optax_mp._autocast.values import Values, cast, dtype_if_16_bits
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.jaxprs import Atom, Equation, Program
@@ -121,7 +120,7 @@ def _read(values: Values, atoms: Sequence[Atom], wanted_dtypes: Sequence[Any]) -
     def read(atom: Atom, wanted: Any) -> Any:
         if isinstance(wanted, bool):
             return values.compact(atom) if wanted else values.as_traced(atom)
-        return lax.convert_element_type(values.compact(atom), wanted)
+        return cast(values.compact(atom), wanted)
 
     return list(map(read, atoms, wanted_dtypes))
 

@@ -24,10 +24,19 @@ def dtype_if_16_bits(value: Any, atom: Atom) -> Any:
     return dtype if dtype.itemsize == 2 else None
 
 
+def cast(value: Any, dtype: Any) -> Any:
+    """On the value's own mesh: where `auto_axes` begins or ends, its reader has other axes."""
+    mesh = jax.typeof(value).sharding.mesh
+    if mesh.empty or mesh.manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
+        return lax.convert_element_type(value, dtype)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return lax.convert_element_type(value, dtype)
+
+
 def as_traced(value: Any, atom: Atom) -> Any:
     if dtype_if_16_bits(value, atom) is None:
         return value
-    return lax.convert_element_type(value, jnp.float32)
+    return cast(value, jnp.float32)
 
 
 class Values:
@@ -74,4 +83,4 @@ class Values:
         dtype = dtype_if_16_bits(value, atom)
         if dtype is None or self._readers[id(atom)] == 1:
             return value
-        return lax.convert_element_type(self.as_traced(atom), dtype)
+        return cast(self.as_traced(atom), dtype)

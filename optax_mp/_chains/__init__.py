@@ -1,1 +1,1 @@
-"""A transformation in its chain: what a trace tells of the wiring, and skipping together."""
+"""A transformation among others: inside a master wrapper, or in a chain behind a loss scaler."""

@@ -1,39 +1,53 @@
-"""Our optimizers skip a step when a bare `dynamic_loss_scale` before them overflows."""
+"""What our transformations do outside a master wrapper, behind a bare `dynamic_loss_scale`."""
 
-from typing import Any
-
-import jax.numpy as jnp
 import optax
 
-from optax_mp._chains import probe
-from optax_mp._core import enclosing, search
-from optax_mp._core.trees import PyTree, replace
-from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
+from optax_mp._chains import routes
+from optax_mp._chains.enclosing import Surroundings
+from optax_mp._chains.protocol import Result, Step, StepFn, Update
+from optax_mp._core import links, wiring
+from optax_mp._core.trees import replace
+from optax_mp._core.updates import select, trainable
 
 
-def skipping(
-    inner: optax.GradientTransformationExtraArgs, *, is_whole: bool = True
+def _skipping(step_fn: StepFn, step: Step) -> Result:
+    around = Surroundings(step.state)
+    if around.has_bare_scaler:
+        routes.checked(around)
+    if (overflowed := around.required_overflow()) is None:
+        return step_fn(step)
+    counts = ~overflowed
+    zeroed = {path: select(counts, x, 0) for path, x in trainable(step.grads).items()}
+    updates, state, _ = step_fn(step._replace(grads=replace(step.grads, zeroed), counts=counts))
+    # Adding -0.0 changes no weight, whereas adding 0.0 would turn a -0.0 into 0.0.
+    steps = {path: select(counts, x, -0.0) for path, x in trainable(updates).items()}
+    return Result(replace(updates, steps), state)
+
+
+def optimizer(
+    init: optax.TransformInitFn, step_fn: StepFn
 ) -> optax.GradientTransformationExtraArgs:
-    """`inner`, which in such a step keeps its state and gives no update. It adds no state.
+    """On an overflow it keeps its state, and gives no update."""
+    return optax.GradientTransformationExtraArgs(init, Update(step_fn, _skipping))
 
-    One that isn't a whole optimizer has optax's links after it, which still run.
-    """
 
-    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
-        if probe.is_probing.value:
-            leaves = probe.marked(upcast_leaves(grads), probe.SKIPPED if is_whole else "")
-            return as_updates(grads, leaves, params), state
-        own = next((record for _, record in search.walk(state)), None)
-        if not enclosing.bare_scalers(enclosing.whole_state(own)):
-            return enclosing.sealed(inner.update, grads, state, params, **extra)
-        # A chain of a direction, a decay and a rate has the very state of a whole optimizer.
-        probe.check(own, always=not is_whole)
-        run = ~jnp.asarray(enclosing.scaler_overflowed(own))
-        zeroed = {path: select(run, x, 0) for path, x in trainable(grads).items()}
-        updates, new = enclosing.sealed(
-            inner.update, replace(grads, zeroed), state, params, **extra
-        )
-        steps = {path: select(run, x, -0.0) for path, x in trainable(updates).items()}
-        return replace(updates, steps), select(run, new, state)
+def _clipping(step_fn: StepFn, step: Step) -> Result:
+    overflowed = None if step.state is None else Surroundings(step.state).overflowed()
+    return step_fn(step._replace(counts=None if overflowed is None else ~overflowed))
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+def clipper(init: optax.TransformInitFn, step_fn: StepFn) -> optax.GradientTransformationExtraArgs:
+    """On an overflow that it hears of it keeps its state, as it would inside the wrapper."""
+    return optax.GradientTransformationExtraArgs(init, Update(step_fn, _clipping))
+
+
+def _averaging(step_fn: StepFn, step: Step) -> Result:
+    around = Surroundings(step.state)
+    wiring.check(around.state)
+    overflowed = around.required_overflow() if links.skips_exactly(around.state) else None
+    return step_fn(step._replace(counts=None if overflowed is None else ~overflowed))
+
+
+def average(init: optax.TransformInitFn, step_fn: StepFn) -> optax.GradientTransformationExtraArgs:
+    """It keeps its state whenever the optimizer before it does."""
+    return optax.GradientTransformationExtraArgs(init, Update(step_fn, _averaging))

@@ -1,9 +1,9 @@
 """Gradient clipping to a fixed limit.
 
-A clipper is a rule `(gradients, params, global norm) -> (gradients, changed)` given to `clipper`.
+A clipper is a rule `(gradients, params, global norm) -> Clipped` given to `clipper`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_mp._chains import probe
-from optax_mp._core import channel, checks, enclosing
+from optax_mp._chains import following
+from optax_mp._chains.protocol import Norms, Result, Step
+from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, upcast
 from optax_mp._core.sharding import varying_like
@@ -22,7 +23,14 @@ from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._numerics.norms import Norm, axis_norms, global_norm, leaf_norms
 from optax_mp._numerics.packing import unstack
 
-Rule = Callable[[Leaves, PyTree, Norm], tuple[Leaves, jax.Array]]
+
+class Clipped(NamedTuple):
+    grads: Leaves
+    changed: jax.Array
+    factors: Mapping[str, Any] = {}  # for `_shrink`, of the leaves that were scaled as a whole
+
+
+Rule = Callable[[Leaves, PyTree, Norm], Clipped]
 
 
 class ClipState(NamedTuple):
@@ -42,12 +50,18 @@ def record_clip(state: ClipState, norm: Norm, changed: jax.Array) -> ClipState:
     return ClipState(norm.value.astype(jnp.float32), changed, total)
 
 
-def unless_overflowed(new_state: Any, state: Any) -> Any:
-    """Behind a dynamic scaler in a plain chain, a clipper skips as it would inside the wrapper."""
-    if probe.is_probing.value:
-        return new_state
-    overflowed = enclosing.scaler_overflowed(state, required=False)
-    return new_state if overflowed is None else select(~overflowed, new_state, state)
+def norm_of(step: Step) -> Norm:
+    """It takes no pass over the gradients if the wrapper has measured them."""
+    measured = step.norms.total
+    return global_norm(list(trainable(step.grads).values())) if measured is None else measured
+
+
+def result_of(step: Step, clipped: Clipped, new_state: Any) -> Result:
+    """The rows' norms are scaled with their leaves, which spares factored moments a pass."""
+    known = (x for x in step.norms.rows.items() if x[0] in clipped.factors)
+    rows = {path: _shrink(x, *clipped.factors[path]) for path, x in known}
+    updates = as_updates(step.grads, clipped.grads, step.params)
+    return Result(updates, select(step.counts, new_state, step.state), Norms(rows=rows))
 
 
 def clipper(rule: Rule) -> optax.GradientTransformationExtraArgs:
@@ -55,21 +69,15 @@ def clipper(rule: Rule) -> optax.GradientTransformationExtraArgs:
         zeros = (jnp.zeros((), dtype) for dtype in (jnp.float32, bool, jnp.int32))
         return varying_like(ClipState(*zeros), trainable(params))
 
-    def update(
-        grads: PyTree,
-        state: ClipState | None,
-        params: PyTree = None,
-        **extra: Any,
-    ) -> tuple[PyTree, ClipState]:
-        state = init(grads) if state is None else state  # optax's clippers accept None
-        checks.state_type("A clipper", state, ClipState)
-        leaves = trainable(grads)
-        norm = global_norm(list(leaves.values()))
-        clipped, changed = rule(leaves, params, norm)
-        new_state = unless_overflowed(record_clip(state, norm, changed), state)
-        return as_updates(grads, clipped, params), new_state
+    def update(step: Step) -> Result:
+        if step.state is None:  # optax's clippers accept that
+            step = step._replace(state=init(step.grads))
+        checks.state_type("A clipper", step.state, ClipState)
+        norm = norm_of(step)
+        clipped = rule(trainable(step.grads), step.params, norm)
+        return result_of(step, clipped, record_clip(step.state, norm, clipped.changed))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return following.clipper(init, update)
 
 
 @jax.jit
@@ -92,22 +100,20 @@ def _shrink(grad: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     return multiply(multiply(upcast(grad), first), second)
 
 
-def _shrunk(grad: jax.Array, *factors: jax.Array) -> jax.Array:
-    """`_shrink` by scalars, which spares factored moments a pass over the result."""
-    result = _shrink(grad, *factors)
-    channel.mark_scaled(grad, result, lambda rows: _shrink(rows, *factors))
-    return result
+def _scaled(grads: Leaves, factors: Mapping[str, Any], changed: jax.Array) -> Clipped:
+    return Clipped(
+        {path: _shrink(x, *factors[path]) for path, x in grads.items()}, changed, factors
+    )
 
 
-def limit_globally(grads: Leaves, norm: Norm, limit: Number) -> tuple[Leaves, jax.Array]:
+def limit_globally(grads: Leaves, norm: Norm, limit: Number) -> Clipped:
     *factors, over = _factors(norm, limit)
-    return {path: _shrunk(x, *factors) for path, x in grads.items()}, over
+    return _scaled(grads, dict.fromkeys(grads, factors), over)
 
 
-def _limit_each(grads: Leaves, limits: Number) -> tuple[Leaves, jax.Array]:
-    *factors, over = _factors(leaf_norms(list(grads.values())), limits)
-    each = zip(grads.items(), *map(unstack, factors))
-    return {path: _shrunk(x, first, second) for (path, x), first, second in each}, over.any()
+def _limit_each(grads: Leaves, limits: Number) -> Clipped:
+    first, second, over = _factors(leaf_norms(list(grads.values())), limits)
+    return _scaled(grads, dict(zip(grads, zip(unstack(first), unstack(second)))), over.any())
 
 
 def _any(flags: list[jax.Array]) -> jax.Array:
@@ -183,9 +189,10 @@ def clip_by_value(max_value: Number) -> optax.GradientTransformationExtraArgs:
         over = (jnp.abs(x) > bound) & jnp.isfinite(x)
         return jnp.where(over, jnp.where(x < 0, -bound, bound), x), over
 
-    def rule(grads: Leaves, params: PyTree, norm: Norm) -> tuple[Leaves, jax.Array]:
+    def rule(grads: Leaves, params: PyTree, norm: Norm) -> Clipped:
         results = {path: clip(upcast(x)) for path, x in grads.items()}
-        return {p: x for p, (x, _) in results.items()}, _any([over for _, over in results.values()])
+        changed = _any([over for _, over in results.values()])
+        return Clipped({path: x for path, (x, _) in results.items()}, changed)
 
     return clipper(rule)
 
@@ -218,7 +225,7 @@ def clip_adaptive(
     def limits(norms: Norm) -> jax.Array:
         return multiply(jnp.maximum(norms.value, jnp.asarray(eps, norms.root.dtype)), factor)
 
-    def rule(grads: Leaves, params: PyTree, norm: Norm) -> tuple[Leaves, jax.Array]:
+    def rule(grads: Leaves, params: PyTree, norm: Norm) -> Clipped:
         weights = trainable(checks.required_params("clip_adaptive", params))
         checks.gradients_fit(grads, weights)
         if not unitwise:
@@ -229,6 +236,6 @@ def clip_adaptive(
             *factors, over = _factors(axis_norms(x, axes), limits(axis_norms(weights[path], axes)))
             clipped[path] = _shrink(x, *factors)
             flags.append(over)
-        return clipped, _any(flags)
+        return Clipped(clipped, _any(flags))
 
     return clipper(rule)

@@ -1,25 +1,28 @@
 """Clipping against the gradient norm's own running statistics."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mp._chains import following
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._clipping.limits import (
     ClipState,
     clip_by_global_norm,
     limit_globally,
+    norm_of,
     record_clip,
-    unless_overflowed,
+    result_of,
 )
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.sharding import varying_like
 from optax_mp._core.state_arrays import Kind
 from optax_mp._core.trees import PyTree
-from optax_mp._core.updates import as_updates, trainable
-from optax_mp._numerics.norms import axis_norms, global_norm
+from optax_mp._core.updates import trainable
+from optax_mp._numerics.norms import axis_norms
 
 _LEAST_SPREAD = 0.05  # of the mean; without a floor, a steady norm would make every step a spike
 
@@ -87,15 +90,10 @@ def clip_spikes(
         state = SpikeState(mean, deviation, seen, spikes, clip_by_global_norm(0.0).init(params))
         return varying_like(state, trainable(params))
 
-    def update(
-        grads: PyTree,
-        state: SpikeState,
-        params: PyTree = None,
-        **extra: Any,
-    ) -> tuple[PyTree, SpikeState]:
+    def update(step: Step) -> Result:
+        state = step.state
         checks.state_type("clip_spikes", state, SpikeState)
-        leaves = trainable(grads)
-        measured = global_norm(list(leaves.values()))
+        measured = norm_of(step)
         norm = measured.value.astype(jnp.float32)
         mean = state.norm_mean
         warm = state.norms_seen >= warmup
@@ -104,7 +102,7 @@ def clip_spikes(
         spike = warm & (norm - mean > margin)
         ratio = jnp.where(spike, margin, 0) / jnp.where(spike, norm - mean, 1)
         limit = jnp.where(spike, mean + margin * ratio, jnp.inf)
-        clipped, changed = limit_globally(leaves, measured, limit)
+        clipped = limit_globally(trainable(step.grads), measured, limit)
         usable = jnp.isfinite(norm) & (norm > 0)
         new = _observe(state, jnp.where(spike, limit, jnp.where(usable, norm, 0)), warm, decay)
         spikes = jnp.where(spike, state.spikes_in_a_row + 1, 0)
@@ -114,8 +112,7 @@ def clip_spikes(
             spikes_in_a_row=jnp.where(restart, 0, spikes),
         )
         new = optax.tree.where(usable, new, state)
-        clip_state = record_clip(state.clip_state, measured, changed)
-        new = unless_overflowed(new._replace(clip_state=clip_state), state)
-        return as_updates(grads, clipped, params), new
+        clip_state = record_clip(state.clip_state, measured, clipped.changed)
+        return result_of(step, clipped, new._replace(clip_state=clip_state))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return following.clipper(init, update)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._core import nnx
+from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, is_hole, mirror
 
 
@@ -47,6 +48,6 @@ def field_entries(field: Any) -> dict[str, Any]:
 
 
 def unboxed(field: PyTree) -> jax.Array:
-    """The array in a state field, out of the box that a framework may have put it in."""
+    """The array in a state field, out of a framework's box, and out of the host's memory."""
     (array,) = jax.tree.leaves(field)
-    return array
+    return on_device(array)

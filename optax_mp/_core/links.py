@@ -8,8 +8,7 @@ import jax
 import optax
 
 from optax_mp._core import search
-from optax_mp._core.enclosing import bare_scalers
-from optax_mp._core.state_arrays import MASTERS, Kind, kind_of
+from optax_mp._core.state_arrays import MASTERS, Kind, kind_of, of_kind
 from optax_mp._core.trees import PyTree
 
 INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
@@ -20,6 +19,12 @@ _TRANSPARENT = optax.MaskedState, optax.PartitionState
 def without_injection(state: Any) -> Any:
     """The state inside that of `optax.inject_hyperparams`."""
     return without_injection(state.inner_state) if isinstance(state, INJECTED) else state
+
+
+def bare_scalers(state: PyTree) -> list[Any]:
+    """The dynamic scalers that are in a chain on their own, not the `loss_scale` of a wrapper."""
+    driven = set(map(id, of_kind(of_kind(state, Kind.WRAPPER), Kind.DYNAMIC_SCALER)))
+    return [x for x in of_kind(state, Kind.DYNAMIC_SCALER) if id(x) not in driven]
 
 
 def _is_our_optimizer(node: Any) -> bool:
@@ -98,23 +103,23 @@ def moving_on(chain: list[Any]) -> Iterator[Any]:
 
 
 def is_stateless_group(link: Any) -> bool:
-    """As `optax.set_to_zero` is under a mask. Only a trace tells whether it is that."""
+    """As `optax.set_to_zero` is under a mask. The state doesn't tell whether it is that."""
     return isinstance(link, optax.MaskedState) and type(link.inner_state) is optax.EmptyState
 
 
-def _ends_in_a_skip(chain: list[Any]) -> bool:
+def ends_in_a_skip(chain: list[Any]) -> bool:
     stepping = [x for x in chain if not is_stateless_group(x) and kind_of(x) is not Kind.AVERAGE]
     if not stepping or skips(last := stepping[-1]):
         return bool(stepping)
     groups = [x for x in inside(last) if not all(map(is_stateless_group, x))]
     is_passed_on = isinstance(last, (*_TRANSPARENT, optax.ApplyIfFiniteState))
-    return is_passed_on and bool(groups) and all(map(_ends_in_a_skip, groups))
+    return is_passed_on and bool(groups) and all(map(ends_in_a_skip, groups))
 
 
 def skips_exactly(state: PyTree) -> bool:
     """Whether an overflow of a bare scaler moves nothing but the scale. optax's step on zeros."""
     chain = after_the_scaler(of_chain(state))
-    return chain is not None and _ends_in_a_skip(chain)
+    return chain is not None and ends_in_a_skip(chain)
 
 
 def has_stateless_groups(state: PyTree) -> bool:

@@ -1,4 +1,4 @@
-"""Mistakes in the order of a chain, as its state shows them. `_chains.probe` finds the others."""
+"""Mistakes in the order of a chain, as its state shows them. `_chains.routes` finds the others."""
 
 import collections
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from optax_mp._core import enclosing, links, search
+from optax_mp._core import links, search
 from optax_mp._core.dtypes import is_inexact, is_low_precision
 from optax_mp._core.links import INJECTED, is_stateless_group, without_injection
 from optax_mp._core.state_arrays import MASTERS, SCALERS, Kind, Role, in_role, kind_of, of_kind
@@ -167,10 +167,7 @@ def check(state: PyTree) -> None:
         raise ValueError(fault)
 
 
-def check_running(updates: list[enclosing.Update]) -> None:
-    """`check`, from inside the first of `updates`. The others lie around that one."""
-    check(updates[-1].state if updates else None)
-    for update in updates:
-        is_unknown = update.is_of_optax and update.factory not in _HARMLESS
-        if is_unknown and of_kind(update.state, *MASTERS, *SCALERS):
-            raise ValueError(_unknown_around(update.factory))
+def check_combinator(factory: str, state: PyTree) -> None:
+    """For one of optax's that is running. One without a state of its own doesn't show in it."""
+    if factory not in _HARMLESS and of_kind(state, *MASTERS, *SCALERS):
+        raise ValueError(_unknown_around(factory))

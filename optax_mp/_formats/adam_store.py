@@ -1,6 +1,7 @@
 """Adam's state, and the way between it and each leaf's plain moments."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._core import channel, checks
+from optax_mp._core import checks
 from optax_mp._core.fields import as_field, as_tree_field, field_entries, unboxed
 from optax_mp._core.platforms import fence
 from optax_mp._core.sharding import copied_to, varying_like
 from optax_mp._core.state_arrays import Kind, Plain, Role, StateArray
 from optax_mp._core.trees import Leaves, PyTree, by_path, flatten, path_id, replace
-from optax_mp._core.updates import trainable
+from optax_mp._core.updates import select, trainable
 from optax_mp._formats.layout import PACKED, Layout
 from optax_mp._formats.layout_options import LayoutOptions
 from optax_mp._formats.moment_format import AdamRule, Key, MomentFormat, Moments
@@ -220,20 +221,24 @@ def _step_leaf(
 
 
 def step(
-    rule: AdamRule, grads: Leaves, state: AdamState, places: Layout
+    rule: AdamRule,
+    grads: Leaves,
+    state: AdamState,
+    places: Layout,
+    run: jax.Array | None,
+    row_norms: Mapping[str, jax.Array],
 ) -> tuple[Leaves, AdamState]:
-    """Each leaf's direction, and the new state. The packed leaves step as one."""
+    """Each leaf's direction, and the new state if `run`. The packed leaves step as one."""
     contents = _read(state, places)
     count = optax.safe_increment(state.count)
     gains = rule.corrections((count - contents.joined_at).astype(float))
-    run, old = channel.will_run(state.count), dict(contents.stored)
 
     def step_leaf(path: str, grad: jax.Array, gains: jax.Array) -> jax.Array:
         storage = contents.formats[path]
         storage.check_fits(path, contents.stored[path])
         key = salt(count, path_id(path)) if storage.needs_noise else None
         stored, direction = _step_leaf(
-            storage, rule, contents.stored[path], grad, gains, key, run, channel.row_norms(grad)
+            storage, rule, contents.stored[path], grad, gains, key, run, row_norms.get(path)
         )
         contents.stored[path] = stored
         return direction
@@ -248,9 +253,7 @@ def step(
         flat_gains = fence(gains[~is_own], count)[owners].repeat(places.block, 0)
         flat = step_leaf(PACKED, pack(small, places.block, np.dtype(np.float32)), flat_gains)
         directions.update(zip(places.packed, unpack(flat, small, places.block)))
-    if run is not None:
-        channel.mark_selected(contents.stored, old)
-    return directions, _write(state, count, contents)
+    return directions, _write(state, select(run, count, state.count), contents)
 
 
 def _histories(state: AdamState, weights: Leaves) -> dict[str, History]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_mp._core import channel, checks
+from optax_mp._core import checks
 from optax_mp._core.dtypes import upcast
 from optax_mp._core.fields import as_field, as_tree_field, field_entries
 from optax_mp._core.platforms import following
@@ -72,20 +72,18 @@ class Momenta(NamedTuple):
         numbers: Any,
         grads: Leaves,
         count: jax.Array,
+        run: jax.Array | None,
     ) -> tuple[Leaves, "Momenta"]:
-        """Each leaf's direction by `rule`, and the new momenta. `count` is the state's own."""
+        """Each leaf's direction by `rule`, and the new momenta if `run`. `count` is the old one."""
         stored, directions = self._read(), {}
         values = {path: m.values for path, m in stored.items()}
         checks.same_leaves("the gradients", grads, f"{who}'s state", values, checks.OTHER_TREE)
-        run, old = channel.will_run(count), dict(stored)
         for path, grad in grads.items():
             leaf_format = _checked_format(storage, path, stored[path])
             key = salt(count + 1, path_id(path)) if leaf_format.needs_noise else None
             stored[path], directions[path] = _step_leaf(
                 leaf_format, rule, numbers, stored[path], grad, key, run
             )
-        if run is not None:
-            channel.mark_selected(stored, old)
         return directions, self._write(stored)
 
 

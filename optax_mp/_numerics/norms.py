@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core import channel
 from optax_mp._core.dtypes import multiply, real_dtype, upcast
 from optax_mp._core.platforms import by_platform, opaque, reduce_together
 from optax_mp._core.sharding import is_on_a_mesh
@@ -202,9 +201,8 @@ def total(norms: Norm) -> Norm:
 
 
 def global_norm(leaves: list[jax.Array]) -> Norm:
-    """One norm over all leaves. It takes no pass if the wrapper has measured these arrays."""
-    measured = channel.measured_norm(leaves)
-    return total(leaf_norms(leaves)) if measured is None else measured
+    """One norm over all leaves."""
+    return total(leaf_norms(leaves))
 
 
 @jax.custom_jvp

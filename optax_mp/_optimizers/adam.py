@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._chains.following import skipping
+from optax_mp._chains import following
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply
@@ -137,18 +138,18 @@ def scale_by_adam(
     def init(params: PyTree) -> AdamState:
         return adam_store.fresh(params, options)
 
-    def update(
-        grads: PyTree, state: AdamState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, AdamState]:
-        checks.state_type("scale_by_adam", state, AdamState)
-        leaves = trainable(grads)
-        weights = leaves if params is None else trainable(params)
+    def update(step: Step) -> Result:
+        checks.state_type("scale_by_adam", step.state, AdamState)
+        leaves = trainable(step.grads)
+        weights = leaves if step.params is None else trainable(step.params)
         checks.gradients_fit(leaves, weights)
-        checks.has_masters("scale_by_adam", params)
-        directions, state = adam_store.step(rule, leaves, state, options.of(weights))
-        return as_updates(grads, directions, params), state
+        checks.has_masters("scale_by_adam", step.params)
+        directions, state = adam_store.step(
+            rule, leaves, step.state, options.of(weights), step.counts, step.norms.rows
+        )
+        return Result(as_updates(step.grads, directions, step.params), state)
 
-    return skipping(optax.GradientTransformationExtraArgs(init, update), is_whole=False)
+    return following.optimizer(init, update)
 
 
 def adamw(

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._chains import probe
-from optax_mp._core import channel, checks, enclosing, links, wiring
+from optax_mp._chains import following
+from optax_mp._chains.protocol import Result, Step
+from optax_mp._core import checks, platforms
 from optax_mp._core.dtypes import multiply
 from optax_mp._core.fields import as_tree_field
-from optax_mp._core.platforms import following
 from optax_mp._core.sharding import placed_like
 from optax_mp._core.state_arrays import Kind, Role, StateArray, each_leaf
 from optax_mp._core.trees import PyTree, by_path, path_id, replace
@@ -47,7 +47,7 @@ def _follow(
     step = multiply(target - average, share)
     moved = rounding.add_unbiased(average, step, dither_like(average, key))
     average = select(run, jnp.where(jnp.isinf(target), target, moved), average)
-    return average, update if run is None else following(update, average)
+    return average, update if run is None else platforms.following(update, average)
 
 
 def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
@@ -77,28 +77,20 @@ def track_ema(decay: optax.ScalarOrSchedule) -> optax.GradientTransformationExtr
         first = {path: jnp.copy(x) for path, x in upcast_leaves(params).items()}
         return EmaState(jnp.zeros((), jnp.int32), as_tree_field(params, first))
 
-    def update(
-        updates: PyTree, state: EmaState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, EmaState]:
+    def update(step: Step) -> Result:
+        state, run = step.state, step.counts
         checks.state_type("track_ema", state, EmaState)
-        if probe.is_probing.value:
-            return as_updates(updates, upcast_leaves(updates), params), state
-        wiring.check(whole := enclosing.whole_state(state))
-        weights = upcast_leaves(checks.required_params("track_ema", params))
-        steps, averages = upcast_leaves(updates), by_path(state.average)
+        weights = upcast_leaves(checks.required_params("track_ema", step.params))
+        steps, averages = upcast_leaves(step.grads), by_path(state.average)
         checks.gradients_fit(steps, weights)
         checks.same_leaves("the parameters", weights, "the average", averages, checks.OTHER_TREE)
         share = 1 - (decay(state.ema_count) if callable(decay) else decay)
-        run = channel.will_run(state.ema_count)
         for path, weight in weights.items():
             average = checks.not_downcast(path, averages[path], weight.dtype)
             key = salt(state.ema_count, path_id(path))
             averages[path], steps[path] = _follow(average, weight, steps[path], share, key, run)
-        if run is not None:
-            channel.mark_selected(averages, by_path(state.average))
-        new = EmaState(optax.safe_increment(state.ema_count), replace(state.average, averages))
-        if links.skips_exactly(whole):
-            new = select(enclosing.scaler_overflowed(state), state, new)
-        return as_updates(updates, steps, params), new
+        count = select(run, optax.safe_increment(state.ema_count), state.ema_count)
+        new = EmaState(count, replace(state.average, averages))
+        return Result(as_updates(step.grads, steps, step.params), new)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return following.average(init, update)

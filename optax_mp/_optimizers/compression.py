@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._chains.following import skipping
+from optax_mp._chains import following, protocol
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks, probe
 from optax_mp._core.checks import Keep
 from optax_mp._core.state_arrays import Kind, of_kind
 from optax_mp._core.trees import PyTree, by_path, map_named, mirror, path_id, replace
-from optax_mp._core.updates import as_updates, trainable, upcast_leaves
+from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
 from optax_mp._numerics import rounding
 from optax_mp._numerics.noise import noise_like, salt
 from optax_mp._optimizers import compressible
@@ -93,9 +94,8 @@ def compress_state(
         compressed = {p: arrays[p].astype(jnp.bfloat16) for p in moments_of(state, weights)}
         return CompressedState(jnp.zeros((), jnp.int32), replace(state, compressed))
 
-    def update(
-        grads: PyTree, state: CompressedState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, CompressedState]:
+    def update(step: Step) -> Result:
+        grads, state, params, extra, counts, norms = step
         checks.state_type("compress_state", state, CompressedState)
         checks.has_masters("compress_state", params)
         like = grads if params is None else params
@@ -115,14 +115,17 @@ def compress_state(
             compressed = rounded & moments_of(old, weights)
             compressible.refuse_delicate(inner, weights, old, compressed, extra)
             known[outline] = rounded, compressed
-        updates, new = inner.update(
-            mirror(like, upcast_leaves(grads)), old, in_float32(params), **extra
+        # The selection comes after the rounding, so `inner` steps as if each step counted.
+        upcast = Step(
+            mirror(like, upcast_leaves(grads)), old, in_float32(params), extra, None, norms
         )
+        updates, new, _ = protocol.run(inner.update, upcast)
         count = optax.safe_increment(state.compression_count)
 
         def stored(path: str, x: Any) -> Any:
             return _rounded(x, salt(count, path_id(path))) if path in compressed else x
 
-        return as_updates(like, trainable(updates)), CompressedState(count, map_named(stored, new))
+        new = CompressedState(count, map_named(stored, new))
+        return Result(as_updates(like, trainable(updates)), select(counts, new, state))
 
-    return skipping(optax.GradientTransformationExtraArgs(init, update))
+    return following.optimizer(init, update)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._chains.following import skipping
+from optax_mp._chains import following, protocol
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.trees import PyTree, mirror
 from optax_mp._core.updates import as_updates, trainable, upcast_leaves
@@ -21,18 +22,16 @@ def on_upcast_leaves(
     def init(params: PyTree) -> PyTree:
         return inner.init(mirror(params, upcast_leaves(params)))
 
-    def update(
-        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, PyTree]:
-        weights, leaves = upcast_leaves(checks.required_params(who, params)), upcast_leaves(grads)
+    def update(step: Step) -> Result:
+        params = checks.required_params(who, step.params)
+        weights, leaves = upcast_leaves(params), upcast_leaves(step.grads)
         checks.gradients_fit(leaves, weights)
         checks.has_masters(who, params)
-        updates, state = inner.update(
-            mirror(params, leaves), state, mirror(params, weights), **extra
-        )
-        return as_updates(params, trainable(updates)), state
+        upcast = step._replace(grads=mirror(params, leaves), params=mirror(params, weights))
+        updates, state, _ = protocol.run(inner.update, upcast)
+        return Result(as_updates(params, trainable(updates)), state)
 
-    return skipping(optax.GradientTransformationExtraArgs(init, update))
+    return following.optimizer(init, update)
 
 
 def _cautiously(decay: optax.GradientTransformation) -> optax.GradientTransformation:

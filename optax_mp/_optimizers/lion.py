@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mp._chains import following
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply
 from optax_mp._core.fields import unboxed
 from optax_mp._core.state_arrays import Kind, Plain, StateArray
 from optax_mp._core.trees import Leaves, PyTree, replace
-from optax_mp._core.updates import trainable
+from optax_mp._core.updates import select, trainable
 from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
 from optax_mp._formats.momentum_store import Momenta
 from optax_mp._optimizers.descent import descend, on_upcast_leaves
@@ -94,12 +96,14 @@ def lion(
     def init(params: PyTree) -> LionState:
         return LionState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, storage))
 
-    def update(grads: PyTree, state: LionState, params: PyTree) -> tuple[PyTree, LionState]:
+    def update(step: Step) -> Result:
+        state = step.state
         checks.state_type("lion", state, LionState)
-        old, leaves = Momenta(state.momenta, state.momentum_scales), trainable(grads)
-        directions, momenta = old.step("Lion", storage, _rule, rates, leaves, state.lion_count)
-        count = optax.safe_increment(state.lion_count)
-        return replace(grads, directions), LionState(count, *momenta)
+        directions, momenta = Momenta(state.momenta, state.momentum_scales).step(
+            "Lion", storage, _rule, rates, trainable(step.grads), state.lion_count, step.counts
+        )
+        count = select(step.counts, optax.safe_increment(state.lion_count), state.lion_count)
+        return Result(replace(step.grads, directions), LionState(count, *momenta))
 
-    sign = optax.GradientTransformation(init, update)
+    sign = following.optimizer(init, update)
     return on_upcast_leaves("lion", descend(sign, learning_rate, weight_decay, mask))

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._chains import probe
-from optax_mp._core import checks, enclosing
+from optax_mp._chains import routes
+from optax_mp._chains.enclosing import Surroundings
+from optax_mp._chains.protocol import Result, Step, StepFn, Update
+from optax_mp._core import checks, links
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import is_traced, multiply, upcast
+from optax_mp._core.fields import unboxed
 from optax_mp._core.sharding import varying_like
 from optax_mp._core.state_arrays import Kind, Role, StateArray
-from optax_mp._core.trees import Leaves, PyTree
+from optax_mp._core.trees import Leaves, PyTree, replace
 from optax_mp._core.updates import as_updates, select, trainable
 from optax_mp._precision.overflow import Record, empty_record, inspect, judge, record
 
@@ -31,7 +34,11 @@ class StaticScaleState(NamedTuple):
 
 
 class DynamicScaleState(NamedTuple):
-    """The state of `dynamic_loss_scale`."""
+    """The state of `dynamic_loss_scale`.
+
+    After an overflow that no optimizer could be told of, `overflows_since_growth` holds the bitwise
+    complement of its count, which is negative. So `stats` knows that those steps were not skipped.
+    """
 
     loss_scale: jax.Array
     clean_in_a_row: jax.Array
@@ -73,9 +80,27 @@ def without_frozen(grads: Leaves, frozen: Collection[str]) -> Leaves:
     return {path: jnp.zeros_like(x) if path in frozen else x for path, x in grads.items()}
 
 
-def _marked(grads: PyTree, params: PyTree) -> PyTree:
-    leaves = probe.marked(trainable(grads), probe.UNSCALED)
-    return as_updates(grads, {path: upcast(x) for path, x in leaves.items()}, params)
+def _static_in_a_chain(step_fn: StepFn, step: Step) -> Result:
+    routes.checked(Surroundings(step.state))
+    return step_fn(step)
+
+
+def _dynamic_in_a_chain(step_fn: StepFn, step: Step) -> Result:
+    around, leaves = Surroundings(step.state), trainable(step.grads)
+    for each in routes.checked(around):
+        leaves = without_frozen(leaves, routes.frozen_after_the_scaler(each, step.extra))
+    result = step_fn(step._replace(grads=replace(step.grads, leaves)))
+    if links.skips_exactly(around.state):
+        return result
+    # A chain that the user wrote has the very state of optax's, but tells nobody of an overflow.
+    count = result.state.overflows_since_growth
+    marked = jnp.where(result.state.overflows_total > 0, ~count, count)
+    return result._replace(state=result.state._replace(overflows_since_growth=marked))
+
+
+def was_unheard(state: DynamicScaleState) -> jax.Array:
+    """Whether it has overflowed where it saw no optimizer that would skip."""
+    return unboxed(state.overflows_since_growth) < 0
 
 
 def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
@@ -102,17 +127,14 @@ def static_loss_scale(scale: Number) -> optax.GradientTransformationExtraArgs:
         del params
         return StaticScaleState(jnp.array(scale, jnp.float32))
 
-    def update(
-        grads: PyTree, state: StaticScaleState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, StaticScaleState]:
-        checks.state_type("static_loss_scale", state, StaticScaleState)
-        if probe.is_probing.value:
-            return _marked(grads, params), state
-        probe.check(state)
+    def update(step: Step) -> Result:
+        checks.state_type("static_loss_scale", step.state, StaticScaleState)
         # The loss was multiplied with the state's scale. An injected one holds from the next.
-        return as_updates(grads, unscale(trainable(grads), state.loss_scale), params), init(params)
+        leaves = unscale(trainable(step.grads), step.state.loss_scale)
+        state = select(step.counts, init(step.params), step.state)
+        return Result(as_updates(step.grads, leaves, step.params), state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, Update(update, _static_in_a_chain))
 
 
 def dynamic_loss_scale(
@@ -142,10 +164,10 @@ def dynamic_loss_scale(
             backs off on each further one.
         min_scale: The lower bound, which may be below 1.
         max_scale: The upper bound.
-        on_overflow: What it emits on an overflow, as a transformation of its own in a chain. This
-            package's wrappers and optimizers skip the step either way. One of optax's steps on the
-            "zeros", so its momentum still moves the weights; "nan" makes `optax.apply_if_finite`
-            skip.
+        on_overflow: What it emits on an overflow, as a transformation of its own in a chain. After
+            it in an `optax.chain`, this package's wrappers and optimizers skip the step either way.
+            One of optax's steps on the "zeros", so its momentum still moves the weights; "nan"
+            makes `optax.apply_if_finite` skip.
 
     Returns:
         An optax gradient transformation, to pass as `loss_scale=` of `mixed_precision`, or to put
@@ -182,25 +204,16 @@ def dynamic_loss_scale(
         state = DynamicScaleState(jnp.array(first, jnp.float32), *counts, *empty_record(leaves))
         return varying_like(state, leaves)
 
-    def update(
-        grads: PyTree,
-        state: DynamicScaleState,
-        params: PyTree = None,
-        *,
-        found_overflow: Number | None = None,
-        **extra: Any,
-    ) -> tuple[PyTree, DynamicScaleState]:
+    def update(step: Step) -> Result:
+        state, leaves = step.state, trainable(step.grads)
         checks.state_type("dynamic_loss_scale", state, DynamicScaleState)
-        if probe.is_probing.value:
-            return _marked(grads, params), state
-        leaves = without_frozen(trainable(grads), probe.check(state))
         scale = checks.not_downcast("loss_scale", state.loss_scale, jnp.float32)
-        verdict = inspect(leaves, 1 / scale, found_overflow)
+        verdict = inspect(leaves, 1 / scale, step.extra.get("found_overflow"))
         overflow = verdict.overflow
         updates = {p: jnp.where(overflow, fill, x) for p, x in unscale(leaves, scale).items()}
 
         clean = jnp.where(overflow, 0, state.clean_in_a_row + 1)
-        overflows = state.overflows_since_growth
+        overflows = jnp.maximum(state.overflows_since_growth, ~state.overflows_since_growth)
         overflows = jnp.where(overflow, optax.safe_increment(overflows), overflows)
         grow, back_off = clean >= interval, overflow & (overflows >= patience)
         scale = jnp.where(grow, multiply(scale, growth), scale)
@@ -214,7 +227,7 @@ def dynamic_loss_scale(
             jnp.where(grow, 0, overflows),
             *record(old_record, verdict, judge(verdict)),
         )
-        enclosing.post_overflow(state, new_state.overflows_in_a_row)
-        return as_updates(grads, updates, params), new_state
+        new_state = select(step.counts, new_state, state)
+        return Result(as_updates(step.grads, updates, step.params), new_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, Update(update, _dynamic_in_a_chain))

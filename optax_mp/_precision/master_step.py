@@ -10,23 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._chains import probe
-from optax_mp._core import channel, checks, enclosing, links, search
-from optax_mp._core.channel import Gradients
+from optax_mp._chains import protocol, routes
+from optax_mp._chains.enclosing import Surroundings
+from optax_mp._chains.protocol import Norms, Step, typed_like
+from optax_mp._core import checks, links, search
 from optax_mp._core.dtypes import is_low_precision, upcast
 from optax_mp._core.fields import as_tree_field
 from optax_mp._core.sharding import placed_like
-from optax_mp._core.state_arrays import SCALERS, Kind, Role, StateArray, each_leaf, of_kind
+from optax_mp._core.state_arrays import Kind, Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, replace
 from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
+from optax_mp._core.warn import quietly
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
 from optax_mp._numerics.noise import salt
-from optax_mp._precision import validation
-from optax_mp._precision.loss_scales import without_frozen
+from optax_mp._precision import starting, validation
 from optax_mp._precision.skipping import Stages, step_if
+from optax_mp._programs.dataflow import Flow
 
 Flag = jax.Array | None
-GradientsFn = Callable[[Flag], Gradients]  # from the flag of `Stages.move`, those for `inner`
+# From the flag of `Stages.move`: the gradients for `inner`, and what has been measured of them.
+GradientsFn = Callable[[Flag], tuple[Leaves, Norms]]
 
 
 class MasterState(NamedTuple):
@@ -54,14 +57,6 @@ class _Written(NamedTuple):
     kept: dict[str, Kept]
     direct_updates: Leaves
     inner_state: PyTree
-
-
-def _like(new: Any, old: Any) -> Any:
-    """`new` with the type of `old`, so that a state is the same after every step."""
-    if not isinstance(old, jax.Array) or jnp.issubdtype(old.dtype, jax.dtypes.extended):
-        return new
-    same = isinstance(new, jax.Array) and new.dtype == old.dtype
-    return placed_like(new if same else jnp.asarray(new, old.dtype), old)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -125,7 +120,7 @@ class _Step:
             storage, update = self.formats.get(path), updates.get(path)
             if storage is None:
                 still = -jnp.zeros_like(weight)
-                step = still if update is None else _like(update, weight)
+                step = still if update is None else typed_like(update, weight)
                 direct_updates[path] = select(run, step, still)
             elif update is None:
                 moved[path] = storage.unmoved(weight, self.kept[path])
@@ -141,23 +136,14 @@ class _Step:
         return salt(self.owner.seed, self.state.rounding_count, path_id(path))
 
     def _run_inner(self, masters: Leaves, run: Flag) -> tuple[Leaves, PyTree]:
-        grads, norm, row_norms = self.gradients(run)
+        grads, norms = self.gradients(run)
         grads = {path: placed_like(x, masters[path]) for path, x in grads.items()}
-        old_state = self.state.inner_state
-        rows = [(grads[path], x) for path, x in row_norms.items()]
-        message = channel.Message(list(grads.values()), norm, rows, jax.tree.leaves(old_state), run)
-        with channel.sending(message):
-            updates, new_state = self.owner.run_inner(
-                grads, old_state, masters, self.params, self.extra
-            )
-        already_selected = {(id(new), id(old)) for new, old in message.already_selected}
-
-        def selected(new: Any, old: Any) -> Any:
-            return select(
-                None if (id(new), id(old)) in already_selected else run, _like(new, old), old
-            )
-
-        return trainable(updates), jax.tree.map(selected, new_state, old_state)
+        old = self.state.inner_state
+        step = Step(
+            mirror(self.params, grads), old, mirror(self.params, masters), self.extra, run, norms
+        )
+        updates, new, _ = protocol.run(self.owner.inner.update, step)
+        return trainable(updates), jax.tree.map(typed_like, new, old)
 
     def _no_direct_updates(self) -> Leaves:
         return {p: -jnp.zeros_like(x) for p, x in self.weights.items() if p not in self.formats}
@@ -201,7 +187,7 @@ class Masters(NamedTuple):
             for path, storage in self.formats(weights).items()
             if storage.kept_dtype is not None
         }
-        exact = {path: upcast(channel.before_cast(x)) for path, x in weights.items()}
+        exact = {path: starting.first_master(path, x) for path, x in weights.items()}
         inner_state = self.inner.init(mirror(params, exact))
         if search.find(inner_state, MasterState):
             raise ValueError(
@@ -224,30 +210,19 @@ class Masters(NamedTuple):
         checks.gradients_fit(leaves, weights)
         return leaves
 
-    def run_inner(
-        self, grads: Leaves, state: PyTree, masters: Leaves, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, PyTree]:
-        arguments = mirror(params, grads), state, mirror(params, masters)
-        return enclosing.sealed(self.inner.update, *arguments, **extra)
-
     def frozen(self, state: MasterState, params: PyTree, extra: dict[str, Any]) -> set[str]:
-        """The paths of the gradients that `inner` doesn't read."""
+        """The paths of the gradients on which neither an update nor the new state depends."""
         if not links.has_stateless_groups(state.inner_state):
             return set()
 
-        def update(grads: PyTree) -> tuple[PyTree, PyTree]:
-            leaves, masters = upcast_leaves(grads), upcast_leaves(params)
-            return self.run_inner(leaves, state.inner_state, masters, params, extra)
+        def results(grads: Leaves) -> list[Any]:
+            masters = mirror(params, upcast_leaves(params))
+            step = Step(mirror(params, upcast_leaves(grads)), state.inner_state, masters, extra)
+            return jax.tree.leaves(protocol.run(self.inner.update, step)[:2])
 
-        return probe.unread(update, params)
-
-    def marked(self, grads: Leaves, state: MasterState, params: PyTree, extra: dict) -> PyTree:
-        """The updates in a probe, which show what is read."""
-        if of_kind(state, *SCALERS):
-            grads = probe.marked(grads, probe.UNSCALED)
-        grads = without_frozen(grads, self.frozen(state, params, extra))
-        updates = {path: upcast(x) for path, x in grads.items()}
-        return as_updates(params, probe.marked(updates, probe.MASTERED))
+        with quietly():  # the real call gives the warnings
+            flow = Flow(results, trainable(params))
+        return flow.inputs.keys() - flow.inputs_behind(*flow.results.values())
 
     def update(
         self,
@@ -275,13 +250,55 @@ class Masters(NamedTuple):
         return as_updates(params, updates), state
 
 
+def for_the_branches(updates: PyTree, params: PyTree, around: Surroundings) -> PyTree:
+    """In the gradients' dtypes, under a combinator whose other branch returns zeros like those.
+
+    The difference of two 16-bit weights is exact in 16 bits, unless the step halves or doubles the
+    weight. If it then misses the rounded master, the master follows the weight.
+    """
+    narrowed = {}
+    for factory, zeros in around.zeros_of_other_branches():
+        weights, steps = trainable(params), trainable(updates)
+        for path, grad in trainable(zeros).items():
+            if path in weights and is_low_precision(grad):
+                validation.check_branch_dtype(factory, path, grad, weights[path])
+                narrowed[path] = steps[path].astype(grad.dtype)
+    return replace(updates, narrowed) if narrowed else updates
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fp32Master:
+    """The `update` of `fp32_master`."""
+
+    masters: Masters
+
+    def unread(self, state: MasterState, params: PyTree, extra: dict[str, Any]) -> set[str]:
+        return self.masters.frozen(state, params, extra)
+
+    def __call__(
+        self, grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, MasterState]:
+        leaves = self.masters.checked(grads, state, params)
+        routes.checked(around := Surroundings(state))
+        leaves = {path: upcast(x) for path, x in leaves.items()}
+        overflowed = around.required_overflow()
+        state = validation.in_its_dtypes(state, self.masters.init, params)
+
+        def gradients(run: Flag) -> tuple[Leaves, Norms]:
+            return {path: select(run, x, 0) for path, x in leaves.items()}, Norms()
+
+        run = None if overflowed is None else ~overflowed
+        updates, state = self.masters.update(gradients, extra, state, params, run)
+        return for_the_branches(updates, params, around), state
+
+
 def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on float32 master copies of the 16-bit weights.
 
     The updates are float32 differences, with which `optax.apply_updates` lands on the rounded
     masters. Put it last in a chain: a later transformation would change updates that the masters
-    have already taken. It skips a step only when a `dynamic_loss_scale` before it in the chain
-    overflows, and then exactly.
+    have already taken. It skips a step only when a `dynamic_loss_scale` before it in an
+    `optax.chain` overflows, and then exactly.
 
     Args:
         inner: The optimizer. It sees float32 gradients and weights.
@@ -299,22 +316,4 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
         [1] [0.99902344]
     """
     masters = Masters("fp32_master", checks.transformation("inner", inner))
-
-    def update(
-        grads: PyTree, state: MasterState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, MasterState]:
-        leaves = masters.checked(grads, state, params)
-        if probe.is_probing.value:
-            return masters.marked(leaves, state, params, extra), state
-        probe.check(state)
-        leaves = {path: upcast(x) for path, x in leaves.items()}
-        overflowed = enclosing.scaler_overflowed(state)
-        state = validation.in_its_dtypes(state, masters.init, params)
-
-        def gradients(run: Flag) -> Gradients:
-            return Gradients({path: select(run, x, 0) for path, x in leaves.items()})
-
-        run = None if overflowed is None else ~overflowed
-        return masters.update(gradients, extra, state, params, run)
-
-    return optax.GradientTransformationExtraArgs(masters.init, update)
+    return optax.GradientTransformationExtraArgs(masters.init, _Fp32Master(masters))

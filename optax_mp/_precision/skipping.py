@@ -33,6 +33,10 @@ def step_if(run: jax.Array | None, stages: Stages, *, seldom: bool) -> PyTree:
     def moved_in_a_branch() -> PyTree:
         # A CPU fuses one output at a time, and updates a state in place only inside a branch.
         # The writing stays outside, where it fuses with `apply_updates`.
+        if jax.process_count() > 1:
+            # Hosts must issue their collectives in one order. A CPU program that is loaded from the
+            # compilation cache doesn't order those in a branch with those beside it, and hangs.
+            return move(run)
         return branch(run, lambda: move(np.True_), stages.unmoved)
 
     def written_in_a_branch() -> PyTree:

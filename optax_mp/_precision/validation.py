@@ -43,6 +43,15 @@ def check_inner(who: str, inner_state: PyTree) -> None:
             raise ValueError(f"This optimizer can't run inside {who}: {way_round}")
 
 
+def check_branch_dtype(factory: str, path: str, grad: jax.Array, weight: jax.Array) -> None:
+    if grad.dtype != weight.dtype:
+        raise TypeError(
+            f"optax.{factory} needs an update in the dtype of its gradient, {grad.dtype}, which is "
+            f"too coarse for the {weight.dtype} weight {path!r}. Move it inside the wrapper, or "
+            "cast the gradients first: optax.tree.cast(grads, jnp.float32)."
+        )
+
+
 def warn_of_frozen_masters(frozen: Collection[str], masters: PyTree) -> None:
     wasted = {
         path: x.size * x.dtype.itemsize for path, x in by_path(masters).items() if path in frozen

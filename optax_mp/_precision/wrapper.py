@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_mp._chains import probe
-from optax_mp._core import checks, enclosing, links
-from optax_mp._core.channel import Gradients
+from optax_mp._chains import protocol, routes
+from optax_mp._chains.enclosing import Surroundings
+from optax_mp._chains.protocol import Norms, Step
+from optax_mp._core import checks, links
 from optax_mp._core.checks import Number
 from optax_mp._core.platforms import in_slices
 from optax_mp._core.sharding import varying_like
@@ -23,7 +24,7 @@ from optax_mp._formats.masters import FORMATS
 from optax_mp._numerics.norms import Norm
 from optax_mp._precision import accumulation, overflow, validation
 from optax_mp._precision.loss_scales import unscale, without_frozen
-from optax_mp._precision.master_step import Masters, MasterState
+from optax_mp._precision.master_step import Masters, MasterState, for_the_branches
 from optax_mp._precision.overflow import Call, Verdict
 
 _START_AGAIN = "Call init again, or move the run with optax_mp.carry_over."
@@ -118,22 +119,22 @@ def _scale(state: MixedPrecisionState) -> jax.Array:
 
 def _of_this_call(
     grads: Leaves, scale: jax.Array, verdict: Verdict, run: jax.Array | None
-) -> Gradients:
+) -> tuple[Leaves, Norms]:
     # A step that is computed and then dropped gets zeros, so its derivative is no NaN. In slices,
     # that would make a norm inside wait for this one, and cost a pass.
     wanted = None if in_slices.value else run
     norm = Norm(select(wanted, verdict.norm.root, 0), verdict.norm.unit)
     rows = {path: select(wanted, x, 0) for path, x in verdict.row_norms.items()}
-    return Gradients(unscale(grads, scale, wanted), norm, rows)
+    return unscale(grads, scale, wanted), Norms(norm, rows)
 
 
-def _of_the_window(window: accumulation.Window, run: jax.Array | None) -> Gradients:
-    return Gradients(upcast_leaves(window.mean_gradient))
+def _of_the_window(window: accumulation.Window, run: jax.Array | None) -> tuple[Leaves, Norms]:
+    return upcast_leaves(window.mean_gradient), Norms()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Wrapper:
-    """The checked arguments of `mixed_precision`."""
+    """The checked arguments of `mixed_precision`, and its `update`."""
 
     masters: Masters
     scaler: optax.GradientTransformationExtraArgs | None
@@ -161,7 +162,12 @@ class _Wrapper:
         )
         return varying_like(state, leaves) if self.axis_name is None else state
 
-    def update(
+    def unread(self, state: MixedPrecisionState, params: PyTree, extra: dict[str, Any]) -> set[str]:
+        own = {"skip_step", "close_window", *(["weight"] if self.weighted else [])}
+        passed_on = {name: x for name, x in extra.items() if name not in own}
+        return self.masters.frozen(state.master_state, params, passed_on)
+
+    def __call__(
         self,
         grads: PyTree,
         state: MixedPrecisionState,
@@ -174,11 +180,8 @@ class _Wrapper:
         self._check_made_alike(state)
         leaves = self.masters.checked(grads, state.master_state, params)
         weight = _taken_weight(extra, self.weighted, self.length)
-        if probe.is_probing.value:
-            leaves = probe.marked(leaves, probe.UNSCALED) if self.scaler else leaves
-            return self.masters.marked(leaves, state.master_state, params, extra), state
-        probe.check(state)
-        found_overflow = self._overflow_elsewhere(state, extra.get("found_overflow"))
+        routes.checked(around := Surroundings(state))
+        found_overflow = self._overflow_elsewhere(around, extra.get("found_overflow"))
         state = self._in_its_dtypes(state, params)
         frozen = self.masters.frozen(state.master_state, params, extra)
         validation.warn_of_frozen_masters(frozen, state.master_state.masters)
@@ -212,7 +215,7 @@ class _Wrapper:
             gradients, extra, state.master_state, params, run, seldom=self.accumulates
         )
         state = state._replace(master_state=master_state, window_state=window)
-        return updates, self._recorded(state, verdict, call)
+        return for_the_branches(updates, params, around), self._recorded(state, verdict, call)
 
     def _check_made_alike(self, state: MixedPrecisionState) -> None:
         checks.state_type("mixed_precision", state, MixedPrecisionState)
@@ -234,9 +237,9 @@ class _Wrapper:
             raise ValueError(f"The state was made with another accumulator_dtype. {_START_AGAIN}")
         return state
 
-    def _overflow_elsewhere(self, state: MixedPrecisionState, found: Number | None) -> Any:
+    def _overflow_elsewhere(self, around: Surroundings, found: Number | None) -> Any:
         """As the caller says, or a scaler before the wrapper in its chain."""
-        if (overflowed := enclosing.scaler_overflowed(state)) is None:
+        if (overflowed := around.required_overflow()) is None:
             return found
         if not self.skip_nonfinite:
             raise ValueError(_NEEDS_THE_SKIP)
@@ -272,10 +275,8 @@ class _Wrapper:
         """With the scale for the next call, and the statistics of this one."""
         scale_state = state.scale_state
         if self.scaler is not None:  # given no gradients, it only moves the scale
-            _, moved = enclosing.sealed(
-                self.scaler.update, (), scale_state, (), found_overflow=verdict.overflow
-            )
-            scale_state = select(call.moves_scale, moved, scale_state)
+            step = Step((), scale_state, (), {"found_overflow": verdict.overflow}, call.moves_scale)
+            scale_state = protocol.run(self.scaler.update, step).state
         old = overflow.Record(state.skipped_total, state.skipped_in_a_row, state.skipped_leaves)
         total, in_a_row, at_fault = overflow.record(old, verdict, call)
         return (MixedPrecisionState if self.skip_nonfinite else ZeroingState)(
@@ -371,4 +372,4 @@ def mixed_precision(
         axis_name,
         skip_nonfinite,
     )
-    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper)

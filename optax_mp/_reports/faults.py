@@ -6,20 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._core import checks, search
+from optax_mp._core import checks, links, search
 from optax_mp._core.dtypes import is_inexact, is_traced
-from optax_mp._core.enclosing import bare_scalers
 from optax_mp._core.fields import unboxed
+from optax_mp._core.links import bare_scalers
 from optax_mp._core.sharding import on_device
-from optax_mp._core.state_arrays import Role, in_role
+from optax_mp._core.state_arrays import Kind, Role, in_role, of_kind
 from optax_mp._core.trees import PyTree, path_id
 from optax_mp._core.updates import trainable
 from optax_mp._precision.loss_scales import DynamicScaleState
 from optax_mp._precision.wrapper import MixedPrecisionState
 from optax_mp._state.matching import optimized_part
 from optax_mp._state.reading import checked_state, loss_scale
-from optax_mp._state.statistics import skips
-from optax_mp._state.weights import refuse_missing_masters
+from optax_mp._state.statistics import skipped_behind, skips
 
 _SHOWN = 10
 
@@ -73,6 +72,17 @@ def _check_masters_were_masters(state: PyTree, params: PyTree) -> None:
             "master='remainder' checkpoint that was restored as 'full'. Restore it in its own "
             "mode, and use optax_mp.carry_over."
         )
+
+
+def _check_overflows_were_skipped(state: PyTree) -> None:
+    """The state of a chain that the user wrote looks as if it skipped."""
+    for scaler in bare_scalers(state) if links.skips_exactly(state) else ():
+        if (_on_host(scaler.overflows_total) > _on_host(skipped_behind(scaler, state).total)).any():
+            raise ValueError(
+                "dynamic_loss_scale has overflowed, but the optimizer after it took the step, as "
+                "the two aren't joined by optax.chain. Use that, or pass the scaler as loss_scale= "
+                "of mixed_precision."
+            )
 
 
 def last_overflow(state: Any, params: PyTree) -> list[str]:
@@ -153,8 +163,10 @@ def check(state: Any, params: PyTree, *, max_skipped_in_a_row: int = 50) -> None
     limit = checks.count("max_skipped_in_a_row", max_skipped_in_a_row)
     state = checked_state(state)
     found = loss_scale(state)
-    refuse_missing_masters(state, params)
+    if not of_kind(state, Kind.MASTERS):
+        checks.has_masters("this optimizer", params)
     _check_masters_were_masters(state, params)
+    _check_overflows_were_skipped(state)
     counts = skips(state)
     if counts is None or (in_a_row := int(_on_host(counts.in_a_row).max())) < limit:
         return

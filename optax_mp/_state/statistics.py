@@ -13,13 +13,14 @@ import optax
 from optax_mp._clipping.limits import ClipState
 from optax_mp._core import links, search
 from optax_mp._core.dtypes import is_traced
-from optax_mp._core.enclosing import bare_scalers
 from optax_mp._core.fields import unboxed
+from optax_mp._core.links import bare_scalers
 from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.updates import select
 from optax_mp._numerics.norms import global_norm
 from optax_mp._precision.accumulation import WeightedWindowState, Window, has_stepped
-from optax_mp._precision.loss_scales import DynamicScaleState
+from optax_mp._precision.loss_scales import DynamicScaleState, was_unheard
 from optax_mp._precision.wrapper import MixedPrecisionState, ZeroingState
 from optax_mp._state.reading import checked_state, loss_scale
 
@@ -50,22 +51,34 @@ def _skips_of_guard(guard: optax.ApplyIfFiniteState) -> Skips:
     return Skips(unboxed(guard.total_notfinite), in_a_row, in_a_row > 0)
 
 
-def skips(state: PyTree) -> Skips | None:
-    """The greatest counts among the wrappers and the dynamic scaler, if there are any."""
-    each = list(map(_skips_of, search.find(state, MixedPrecisionState) + bare_scalers(state)))
-    guards = search.find(state, optax.ApplyIfFiniteState)
-    each += [_skips_of_guard(x) for x in guards if search.find(x, MixedPrecisionState)]
-    if not each:
-        return None
+def _greatest(each: list[Skips]) -> Skips:
     return Skips(*(functools.reduce(jnp.maximum, column) for column in zip(*each)))
 
 
-def _skips_by_optax(state: PyTree, overflows: Skips) -> Skips:
-    """Behind a bare scaler, optax's optimizers step on zeros, unless `apply_if_finite` sees NaN."""
+def _skips_of_wrappers(state: PyTree) -> list[Skips]:
+    guards = search.find(state, optax.ApplyIfFiniteState)
+    of_guards = [_skips_of_guard(x) for x in guards if search.find(x, MixedPrecisionState)]
+    return [*map(_skips_of, search.find(state, MixedPrecisionState)), *of_guards]
+
+
+def skips(state: PyTree) -> Skips | None:
+    """The greatest counts among the wrappers and the dynamic scaler, if there are any."""
+    each = [*_skips_of_wrappers(state), *map(_skips_of, bare_scalers(state))]
+    return _greatest(each) if each else None
+
+
+def skipped_behind(scaler: DynamicScaleState, state: PyTree) -> Skips:
+    """The steps that were really left out, where a bare scaler may have gone unheard."""
+    overflows = _skips_of(scaler)
+    each = [Skips(*map(jnp.zeros_like, overflows))]
+    if links.skips_exactly(state):
+        each.append(Skips(*select(~was_unheard(scaler), overflows, each[0])))
+        each += _skips_of_wrappers(state)
+    # optax's optimizers step on zeros, unless `apply_if_finite` sees NaN.
     last = (links.after_the_scaler(links.of_chain(state)) or [None])[-1]
-    if not isinstance(last, optax.ApplyIfFiniteState):
-        return Skips(*map(jnp.zeros_like, overflows))
-    return _skips_of_guard(last)
+    if isinstance(last, optax.ApplyIfFiniteState):
+        each.append(_skips_of_guard(last))
+    return _greatest(each)
 
 
 def _stepped(wrapper: MixedPrecisionState) -> jax.Array:
@@ -89,9 +102,9 @@ def stats(state: Any) -> dict[str, jax.Array]:
     Returns:
         A dictionary of scalars, with only the keys that apply. `loss_scale` is the scale for the
         next loss. `skipped`, `skipped_total` and `skipped_in_a_row` count overflows and
-        `skip_step`s. Where one of optax's optimizers follows a bare scaler, it steps on zeros, and
-        `overflowed` and `overflowed_total` count those steps. `stepped` tells whether the optimizer
-        inside `mixed_precision` ran.
+        `skip_step`s. For a scaler that is bare in its chain, `overflowed` and `overflowed_total`
+        count its overflows, skipped or not: one of optax's optimizers steps on zeros. `stepped`
+        tells whether the optimizer inside `mixed_precision` ran.
         `grad_norm` is the unscaled global norm as `mixed_precision` measured it, or else the norm
         of the first clipper's input. With gradient accumulation, `window_grad_norm` is the norm of
         the mean so far. `clipped` tells whether a clipper changed the gradient, and `clipped_total`
@@ -111,9 +124,9 @@ def stats(state: Any) -> dict[str, jax.Array]:
         found["loss_scale"] = scale
     if (counts := skips(state)) is not None:
         skipped = counts
-        if bare_scalers(state) and not links.skips_exactly(state):
-            found["overflowed"], found["overflowed_total"] = counts.last, counts.total
-            skipped = _skips_by_optax(state, counts)
+        for scaler in bare_scalers(state):
+            found["overflowed_total"], _, found["overflowed"] = _skips_of(scaler)
+            skipped = skipped_behind(scaler, state)
         found["skipped"] = skipped.last
         found["skipped_total"] = skipped.total
         found["skipped_in_a_row"] = skipped.in_a_row

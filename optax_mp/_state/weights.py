@@ -6,21 +6,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._core import channel, checks, equinox, nnx, search
+from optax_mp._chains import routes
+from optax_mp._core import checks, equinox, nnx, search
 from optax_mp._core.dtypes import compute_dtype, is_inexact, is_low_precision, is_traced, upcast
 from optax_mp._core.sharding import copied_to, on_device
 from optax_mp._core.state_arrays import (
-    Kind,
     Role,
     StateArray,
     in_role,
-    of_kind,
     undeclared_classes,
     with_arrays,
 )
 from optax_mp._core.trees import Leaves, PyTree, by_path, map_named, replace
 from optax_mp._core.updates import trainable
 from optax_mp._formats.masters import keeping, read
+from optax_mp._precision import starting
 from optax_mp._state.matching import optimized_part, with_optimized_part
 from optax_mp._state.reading import checked_state
 
@@ -191,9 +191,16 @@ def cast(tree: PyTree, dtype: jax.typing.DTypeLike, *, keep: checks.Keep = None)
     return map_named(convert, tree)
 
 
-def refuse_missing_masters(state: PyTree, params: PyTree) -> None:
-    if not of_kind(state, Kind.MASTERS):
-        checks.has_masters("this optimizer", params)
+def without_masters(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:
+    """By path, the 16-bit weights that `tx` has no master for, and is not known to freeze."""
+    narrow = {p: x for p, x in by_path(params).items() if is_inexact(x) and is_low_precision(x)}
+    return {
+        path: narrow[path]
+        for path, route in (routes.of_optimizer(tx.update, state, params) if narrow else {}).items()
+        if path in narrow
+        and not any(stage.has_masters for stage in route)
+        and not (route and route[-1].freezes)
+    }
 
 
 def cast_and_init(
@@ -236,13 +243,13 @@ def cast_and_init(
         graph, weights, others = flax.split(weights, flax.Param, ...)
         model = flax.merge(graph, weights, jax.tree.map(jnp.copy, others), copy=True)
     params = cast(weights, dtype, keep=keep)
-    with channel.cast_from(weights, params):
+    with starting.cast_from(trainable(weights)):
         if model is None:
             state = tx.init(params)
         else:
             flax.update(model, params)
             state = flax.Optimizer(model, tx, wrt=flax.Param)
-    refuse_missing_masters(checked_state(state), params)
+    checks.has_masters("this optimizer", without_masters(tx, checked_state(state), params))
     params, state = with_master_params(state, params, weights)
     if model is None:
         return params, state

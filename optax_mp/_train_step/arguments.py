@@ -15,13 +15,43 @@ from optax_mp._core.dtypes import is_traced
 from optax_mp._core.trees import PyTree
 from optax_mp._programs.tracing import is_array
 
+_SPLIT = (
+    "If the model has only parameters, pass params from graph, params = nnx.split(model), and call "
+    "nnx.merge(graph, params) in the loss. With batch statistics or dropout, write the step under "
+    "nnx.jit, with optax_mp.value_and_grad(optax_mp.autocast(loss), optimizer)."
+)
+
 
 def _refuse_objects(tree: PyTree) -> None:
     if nnx.holds_mutable(tree):
         raise TypeError(
-            "train_step takes trees, and can't change an NNX object in place. Pass its state, "
-            "from graph, params = nnx.split(model), and call nnx.merge(graph, params) in the loss."
+            f"train_step takes trees, and can't change an NNX object in place. {_SPLIT}"
         )
+
+
+def refuse_nnx_statistics(params: PyTree) -> None:
+    """The optimizer would decay a batch statistic, and a random stream would never move."""
+    for path, x in jax.tree.leaves_with_path(params, is_leaf=nnx.is_variable):
+        if nnx.is_variable(x) and not isinstance(x, nnx.imported().Param):
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise TypeError(
+                f"train_step trains all that is in params, but {name!r} is a {type(x).__name__}, "
+                f"and no nnx.Param. {_SPLIT}"
+            )
+
+
+@jax.tree_util.register_static
+class _Context:
+    """Stands for the settings under which it was made."""
+
+
+@jax.jit
+def _context() -> _Context:
+    """JAX traces this again, and so makes another, whenever a setting could change a program.
+
+    Those are the default precision of matmuls, the mesh, `jax_enable_x64` and many more.
+    """
+    return _Context()
 
 
 def _are_arrays(tree: PyTree) -> list[bool]:
@@ -69,6 +99,7 @@ class Signature(NamedTuple):
     settings: tuple[tuple[int, Hashable], ...]  # the leaves that are no arrays, by position
     types: tuple[jax.ShapeDtypeStruct, ...]
     carried: int
+    context: _Context
 
     def tree(self, arrays: Sequence[Any]) -> PyTree:
         given, settings = iter(arrays), dict(self.settings)
@@ -111,4 +142,4 @@ def taken_apart(params: PyTree, state: PyTree, batch: tuple, extra: dict) -> tup
                 "hashed. Pass arrays, in dictionaries, lists or other pytrees."
             )
     carried = sum(flags[: len(jax.tree.leaves((params, state)))])
-    return arrays, Signature(structure, settings, _types(arrays), carried)
+    return arrays, Signature(structure, settings, _types(arrays), carried, _context.eval_shape())

@@ -48,6 +48,8 @@ class Forms(NamedTuple):
     attention: Callable | str | None
     dtype: Any
     max_bytes: int  # of a block
+    loss_keywords: tuple[str, ...] = ()
+    passes_value: bool = False  # whether the optimizer needs the loss
 
     def _of_blockwise(self, remedies: Remedies) -> dict[str, Any]:
         options: dict[str, Any] = {} if self.attention is None else {"attention": self.attention}
@@ -56,7 +58,7 @@ class Forms(NamedTuple):
             return {"max_bytes": self.max_bytes} | options
         return options and {"max_bytes": math.inf} | options
 
-    def _as_at_init(self, params: PyTree, state: PyTree) -> PyTree:
+    def as_at_init(self, params: PyTree, state: PyTree) -> PyTree:
         """A model's state may have been made from all its leaves, or from its arrays alone."""
         outline: Callable[[PyTree], object] = jax.tree.structure
         arrays = only_arrays(params)
@@ -64,15 +66,24 @@ class Forms(NamedTuple):
             return params
         return arrays if outline(jax.eval_shape(self.tx.init, arrays)) == outline(state) else params
 
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, value: Any, extra: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        needed = {"value": value} if self.passes_value else {}
+        return self.tx.update(grads, state, self.as_at_init(params, state), **needed | extra)
+
     def step(self, remedies: Remedies) -> Callable:
         loss = checkpoints.checkpointed(self.loss) if "checkpoint" in remedies else self.loss
         if options := self._of_blockwise(remedies):
             loss = blockwise(loss, **options)
 
-        def step(params: PyTree, state: PyTree, batch: tuple, extra: dict) -> tuple:
+        def step(params: PyTree, state: PyTree, batch: tuple, keywords: dict) -> tuple:
             gradient = value_and_grad(autocast(loss, self.dtype), state, has_aux=self.has_aux)
-            value, grads = gradient(params, *batch)
-            updates, state = self.tx.update(grads, state, self._as_at_init(params, state), **extra)
+            extra = dict(keywords)
+            own = {name: extra.pop(name) for name in self.loss_keywords}
+            value, grads = gradient(params, *batch, **own)
+            scalar = value[0] if self.has_aux else value
+            updates, state = self.update(grads, state, params, scalar, extra)
             steps = by_path(updates)
             return map_named(lambda path, x: _applied(x, steps.get(path)), params), state, value
 
@@ -89,10 +100,13 @@ class Forms(NamedTuple):
         lines += [f"loss = omp.autocast(loss, jnp.{self.dtype})", "@jax.jit(donate_argnums=(0, 1))"]
         lines += ["@omp.step_in_backward"] * ("step_in_backward" in remedies)
         aux = ", has_aux=True" * self.has_aux
+        named = "".join(f", {name}" for name in self.loss_keywords)
+        passed = "".join(f", {name}={name}" for name in self.loss_keywords)
+        value = f", value=value{'[0]' * self.has_aux}" * self.passes_value
         lines += [
-            "def step(params, state, *batch, **extra):",
-            f"    value, grads = omp.value_and_grad(loss, state{aux})(params, *batch)",
-            "    updates, state = tx.update(grads, state, params, **extra)",
+            f"def step(params, state, *batch{named}, **extra):",
+            f"    value, grads = omp.value_and_grad(loss, state{aux})(params, *batch{passed})",
+            f"    updates, state = tx.update(grads, state, params{value}, **extra)",
             "    return optax.apply_updates(params, updates), state, value",
         ]
         return "\n".join(lines)

@@ -1,10 +1,11 @@
 """What `train_step` has chosen for one shape of its arguments."""
 
 import dataclasses
+import math
 
 from optax_mp._core.tables import Report, Table
-from optax_mp._train_step.budgets import size
 from optax_mp._train_step.forms import Remedies
+from optax_mp._train_step.memory import size
 
 
 def named(remedies: Remedies) -> str:
@@ -20,7 +21,8 @@ class StepPlan(Report):
         peak_bytes: The compiled peak, with the weights and the state.
         resident_bytes: The weights and the state.
         max_bytes: The budget.
-        tried: The compiled peak of each form that was compiled, by its remedies.
+        tried: The compiled peak of each form that was compiled, by its remedies. It is infinite for
+            one that the compiler refused, or that needs more than the host's pinned pool.
         code: Makes the same step by hand, from `loss` and `tx`.
     """
 
@@ -32,12 +34,13 @@ class StepPlan(Report):
     code: str
 
     def _verdict(self, remedies: Remedies) -> str:
-        if self.tried[remedies] > self.max_bytes:
+        if self.tried[remedies] > self.max_bytes or self.tried[remedies] == math.inf:
             return "too large"
         return "taken" if remedies == self.remedies else "slower"
 
     def _table(self) -> Table:
-        rows = [(named(x), size(peak), self._verdict(x)) for x, peak in self.tried.items()]
+        peaks = {x: size(peak) if peak < math.inf else "" for x, peak in self.tried.items()}
+        rows = [(named(x), peak, self._verdict(x)) for x, peak in peaks.items()]
         budget = "no limit" if self.max_bytes == float("inf") else size(self.max_bytes)
         summary = f"Weights and state take {size(self.resident_bytes)}. By hand:\n\n{self.code}"
         return Table(f"A step for {budget} on each device", ("form", "peak", ""), rows, summary)

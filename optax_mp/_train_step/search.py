@@ -11,7 +11,7 @@ from optax_mp._core.warn import quietly, warn
 from optax_mp._programs import costs, liveness
 from optax_mp._programs.graph import Call
 from optax_mp._programs.tracing import is_array, tracing
-from optax_mp._train_step import budgets, checkpoints
+from optax_mp._train_step import budgets, checkpoints, memory
 from optax_mp._train_step.arguments import Signature
 from optax_mp._train_step.budgets import Budget
 from optax_mp._train_step.forms import Forms, Remedies
@@ -25,6 +25,7 @@ _Form = tuple[Remedies, jax.stages.Compiled]
 class Chosen(NamedTuple):
     plan: StepPlan
     compiled: jax.stages.Compiled  # of the donated arrays and the others
+    guard: memory.Guard
 
 
 class Search:
@@ -33,6 +34,7 @@ class Search:
         self._progress = Progress("train_step")
         self._warnings: dict[Remedies, list[str]] = {}
         self._peaks: dict[Remedies, float] = {}
+        self._beyond_the_pinned_pool: list[float] = []  # what forms need that fit the device
         self._traced = functools.cache(self._trace)
         self._estimate = functools.cache(self._estimated)
 
@@ -68,20 +70,25 @@ class Search:
 
     def _compiled(self, remedies: Remedies) -> jax.stages.Compiled | None:
         """None if it doesn't fit."""
-        traced, compiled, peak = self._traced(remedies), None, math.inf
+        traced, compiled, peak, pinned = self._traced(remedies), None, math.inf, 0.0
         self._progress.show(f"compiling {named(remedies)}")
         try:
             compiled = traced.lower().compile()
-            peak = costs.peak_bytes(compiled)
+            peak, pinned = costs.peak_bytes(compiled), memory.Needs.of(compiled).pinned
         except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what is too large
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-        self._peaks[remedies] = peak = budgets.agreed(peak, max)
-        return compiled if peak <= self._budget.bytes else None
+        peak, pinned = budgets.agreed(peak, max), budgets.agreed(pinned, max)
+        if pinned > self._budget.pinned_bytes:
+            self._beyond_the_pinned_pool += [pinned] * (peak <= self._budget.bytes)
+            peak = math.inf
+        self._peaks[remedies] = peak
+        return compiled if peak <= self._budget.bytes and peak < math.inf else None
 
     def _loss(self) -> Call:
-        params, _, batch, _ = self._signature.tree(self._signature.types)
-        with quietly(), tracing(self._forms.loss, (params, *batch), {}, upcast=True) as traced:
+        params, _, batch, keywords = self._signature.tree(self._signature.types)
+        own = {name: keywords[name] for name in self._forms.loss_keywords}
+        with quietly(), tracing(self._forms.loss, (params, *batch), own, upcast=True) as traced:
             return Call(traced.program)
 
     def _pruned(self, remedies: Remedies, compiled: Any, ladder: list[Remedies]) -> _Form:
@@ -102,6 +109,11 @@ class Search:
         for remedies in dict.fromkeys([min(ladder, key=self._estimate), ladder[-1]]):
             if remedies not in self._peaks and (compiled := self._compiled(remedies)):
                 return self._pruned(remedies, compiled, ladder)
+        if self._beyond_the_pinned_pool:
+            remedy = memory.pinned_remedy(
+                min(self._beyond_the_pinned_pool), self._budget.pinned_bytes
+            )
+            raise ValueError(f"Only a step that offloads fits the device. {remedy}")
         raise self._budget.refusal(self._signature, min(self._peaks.values()))
 
     def run(self) -> Chosen:
@@ -118,4 +130,4 @@ class Search:
         scans = dict.fromkeys(x.source_line for x in loss.walk() if checkpoints.lacks_one(x))
         peak, code = int(self._peaks[remedies]), self._forms.code(remedies, list(scans))
         plan = StepPlan(remedies, peak, signature.resident_bytes, limit, self._peaks, code)
-        return Chosen(plan, compiled)
+        return Chosen(plan, compiled, memory.Guard(memory.Needs.of(compiled), signature))

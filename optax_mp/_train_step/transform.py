@@ -1,16 +1,18 @@
 """`train_step`."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 
 from optax_mp._blockwise.transform import blockwise
 from optax_mp._core import checks
 from optax_mp._core.trees import PyTree
 from optax_mp._programs import costs
-from optax_mp._train_step import arguments, forms
+from optax_mp._train_step import arguments, budgets, forms, validation
 from optax_mp._train_step.arguments import Signature
 from optax_mp._train_step.budgets import Budget
 from optax_mp._train_step.plans import StepPlan
@@ -24,25 +26,47 @@ class _Step:
     def __init__(self, forms: forms.Forms, max_memory: float | None) -> None:
         self._forms, self._max_memory = forms, max_memory
         self._chosen: dict[Signature, Chosen] = {}
+        self._has_run: set[jax.stages.Compiled] = set()
 
-    def _for(self, signature: Signature) -> Chosen:
-        if (chosen := self._chosen.get(signature)) is None:
-            dtype = forms.dtype_for(signature.tree(signature.types)[0])
-            budget = Budget.of(self._max_memory, signature)
-            room = max(budget.bytes - signature.resident_bytes, 1) / _BLOCKS_IN_THE_ROOM
-            block = 2 ** math.floor(math.log2(min(room, _LARGEST_BLOCK)))
-            own = self._forms._replace(dtype=dtype, max_bytes=block)
-            chosen = self._chosen[signature] = Search(own, signature, budget).run()
+    def _search(self, given: forms.Forms, signature: Signature, arrays: list[Any]) -> Chosen:
+        own = validation.checked(given, signature)
+        budget = Budget.of(self._max_memory, signature, arrays)
+        room = max(budget.bytes - signature.resident_bytes, 1) / _BLOCKS_IN_THE_ROOM
+        block = 2 ** math.floor(math.log2(min(room, _LARGEST_BLOCK)))
+        return Search(own._replace(max_bytes=block), signature, budget).run()
+
+    def _planned(self, signature: Signature, arrays: list[Any]) -> Chosen:
+        try:
+            chosen = self._search(self._forms, signature, arrays)
+        except TypeError as error:
+            # optax has no other way to say that a transformation needs the loss.
+            if not re.search(r"missing .* required keyword-only .*'value'", str(error)):
+                raise
+            chosen = self._search(self._forms._replace(passes_value=True), signature, arrays)
+        self._chosen[signature] = chosen
         return chosen
 
     def plan(self, params: PyTree, state: PyTree, *batch: Any, **extra: Any) -> StepPlan:
         """The form for these arguments, or for their shapes. It compiles, but runs nothing."""
-        return self._for(arguments.taken_apart(params, state, batch, extra)[1]).plan
+        arrays, signature = arguments.taken_apart(params, state, batch, extra)
+        return (self._chosen.get(signature) or self._planned(signature, arrays)).plan
 
     def __call__(self, params: PyTree, state: PyTree, *batch: Any, **extra: Any) -> tuple:
         arrays, signature = arguments.taken_apart(params, state, batch, extra)
+        chosen = self._chosen.get(signature) or self._planned(signature, arrays)
+        arrays, shortage = chosen.guard.cleared(arrays)
+        if chosen.compiled not in self._has_run and budgets.agreed(bool(shortage), max):
+            # The plan was made from shapes, or before other arrays were.
+            chosen = self._planned(signature, arrays)
+            arrays, shortage = chosen.guard.cleared(arrays)
+        if shortage:
+            raise ValueError(
+                "The step would run out of memory, so it was not taken, and the weights and the "
+                f"state are intact. {shortage}"
+            )
+        self._has_run.add(chosen.compiled)
         carried, others = tuple(arrays[: signature.carried]), tuple(arrays[signature.carried :])
-        results, value = self._for(signature).compiled(carried, others)
+        results, value = chosen.compiled(carried, others)
         return *signature.tree([*results, *others])[:2], value
 
 
@@ -59,20 +83,23 @@ def train_step(
     The loss runs under `autocast`: in float16 if the weights are, and otherwise in bfloat16. If the
     compiled step needs too much memory, it takes remedies that change no number but for the order
     of sums: a checkpoint around the bodies of scans, `blockwise`, `offload` and `step_in_backward`.
-    It never changes the optimizer. If nothing fits, a `ValueError` names a mode that would.
+    It never changes the optimizer. If nothing fits, a `ValueError` names a mode that would. A call
+    that no longer has room raises one too, and leaves the weights and the state intact.
 
     Args:
         loss: `loss(params, *batch)`, a float32 function of trees or of an Equinox model.
         tx: The optimizer.
         max_memory: The bytes that a step may take on each device, with the weights and the state.
-            None is the device's limit, and on a CPU no limit.
+            It never plans for more than is free. None is all of that, and on a CPU no limit.
         has_aux: Whether `loss` returns a pair of the loss and something else.
         attention: A kernel for every attention, as for `blockwise`.
 
     Returns:
         `step(params, state, *batch, **extra)`, which gives the new weights and state, sharded as
-        they came, and the result of `loss`. `extra` goes to `tx.update`. `step.plan` takes the same
-        arguments or their shapes, and gives a `StepPlan`. Each shape of batch gets its own.
+        they came, and the result of `loss`. A keyword goes to the loss if that names it, and
+        otherwise to `tx.update`, which also gets the loss as `value` if it needs one. `step.plan`
+        takes the same arguments or their shapes, and gives a `StepPlan`. Each shape of batch gets
+        its own.
 
     Examples:
         >>> tx = omp.mixed_precision(optax.sgd(0.25))

@@ -66,3 +66,21 @@ def test_reduce_dtype_adds_the_devices_parts_in_float32():
         return rounding_jit(jax.grad(loss))(jnp.ones((16, 16)), x)[0, 0]
 
     assert (gradient(None), gradient(jnp.float32)) == (0, 1)
+
+
+@pytest.mark.parametrize("rewrite", [lambda fn: fn, lambda fn: omp.blockwise(fn, max_bytes=2**14)])
+@pytest.mark.parametrize("options", [{}, {"preserve_dtypes": True}])
+def test_a_16_bit_table_that_is_read_on_auto_and_on_explicit_axes(rewrite, options):
+    """A lookup with `out_sharding` runs under `auto_axes`, and the head outside it."""
+    mesh = jax.make_mesh((8,), ("x",))
+    table = jax.device_put(random_tree({"x": (256, 16)}, "bfloat16")["x"], NamedSharding(mesh, P()))
+    tokens = jax.device_put(jnp.arange(1024) % 256, NamedSharding(mesh, P("x")))
+
+    def loss(table, tokens):
+        logits = table.at[tokens].get(out_sharding=P("x")) @ table.T
+        return jax.nn.logsumexp(logits, -1).mean()
+
+    with jax.set_mesh(mesh):
+        actual = jax.jit(jax.value_and_grad(omp.autocast(rewrite(loss), **options)))(table, tokens)
+        expected = jax.jit(jax.value_and_grad(loss))(table.astype("float32"), tokens)
+    assert max(map(distance, actual, expected)) < 0.01

@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 SHARDED = "tests.integration.small_sharded"
 
 
@@ -37,13 +35,7 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-@pytest.fixture
-def no_compilation_cache(monkeypatch):
-    """CPU hosts that find the step in JAX's cache mismatch their collectives, and hang."""
-    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
-
-
-def test_an_overflow_on_one_host_makes_both_skip(no_compilation_cache):
+def test_an_overflow_on_one_host_makes_both_skip():
     command = "tests.integration.two_hosts", free_address()
     with started(*command, 0) as first, started(*command, 1) as second:
         for process in (first, second):
@@ -51,10 +43,16 @@ def test_an_overflow_on_one_host_makes_both_skip(no_compilation_cache):
             assert results == ["result 1.0 2.0 ['<root>']", "result 0.5 2.0 ['<root>']"]
 
 
-def test_the_example_runs_on_two_hosts(no_compilation_cache):
-    command = SHARDED, "--steps", 4, "--coordinator", free_address(), "--processes", 2
-    with started(*command) as first, started(*command, "--process-id", 1) as second:
-        last = {finished(process)[-1] for process in (first, second)}
+def test_the_example_runs_on_two_hosts_with_a_cold_and_a_warm_cache(monkeypatch, tmp_path):
+    """In the second run process 0 loads the step, and process 1 compiles it."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    last = set()
+    for _ in range(2):
+        command = SHARDED, "--steps", 6, "--coordinator", free_address(), "--processes", 2
+        with started(*command) as first, started(*command, "--process-id", 1) as second:
+            last |= {finished(process)[-1] for process in (first, second)}
+        assert list(tmp_path.glob("jit_step*"))
     assert len(last) == 1
     assert last.pop().startswith("devices: 2")
 

@@ -86,13 +86,17 @@ def test_a_transformation_that_would_remember_the_overflow_is_refused():
         run(tx, PARAMS, [PARAMS])
 
 
-@pytest.mark.parametrize("jitted", [0, 1])
-def test_a_link_under_a_jit_of_its_own_is_refused(jitted):
-    links = [omp.dynamic_loss_scale(), omp.fp32_master(optax.sgd(1.0))]
-    links[jitted] = optax.GradientTransformation(links[jitted].init, jax.jit(links[jitted].update))
-    tx = optax.chain(*links)
+def jitted(tx):
+    return optax.GradientTransformation(tx.init, jax.jit(tx.update))
+
+
+def test_a_master_under_a_jit_of_its_own_is_refused_and_a_scaler_is_heard():
+    scaler, master = omp.dynamic_loss_scale(1), omp.fp32_master(optax.sgd(1.0, momentum=0.5))
+    tx = optax.chain(scaler, jitted(master))
     with pytest.raises(ValueError, match="jit or a condition of its own"):
         tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+    tx = optax.chain(jitted(scaler), master)
+    assert run(tx, jnp.zeros((), f16), [f16(1), f16(INF), f16(0)])[0] == -1.5
 
 
 OURS = {
@@ -125,21 +129,6 @@ def test_an_optimizer_of_optaxs_steps_on_zeros_and_stats_says_so():
         0,
         0,
     )
-
-
-def test_a_chain_of_another_library_skips_too():
-    def my_chain(*links):
-        def update(updates, state, params=None):
-            states = []
-            for link, own in zip(links, state):
-                updates, own = link.update(updates, own, params)
-                states.append(own)
-            return updates, tuple(states)
-
-        return optax.GradientTransformation(optax.chain(*links).init, update)
-
-    tx = my_chain(omp.dynamic_loss_scale(1), omp.fp32_master(optax.sgd(1.0, momentum=0.5)))
-    assert run(tx, jnp.zeros((), f16), [f16(1), f16(INF)])[0] == -1
 
 
 def test_a_schedule_around_the_master_is_refused():

@@ -187,6 +187,26 @@ def test_a_state_on_the_host():
     omp.check(host, params)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        omp.stats,
+        lambda state: omp.scale_loss(1.0, state),
+        lambda state: omp.keep_if_skipped(state, arr(1), arr(0)),
+    ],
+)
+def test_nothing_computes_in_the_hosts_memory(read):
+    """A CPU would, but a GPU's compiler refuses."""
+    inner = optax.chain(omp.clip_by_global_norm(1), optax.sgd(1.0))
+    tx = omp.mixed_precision(inner, loss_scale=omp.dynamic_loss_scale(), accumulate=2)
+    host = jax.device_put(tx.init(PARAMS), PARAMS["a"].sharding.with_memory_kind("pinned_host"))
+    program = jax.make_jaxpr(read)(host).jaxpr
+    readers = {
+        x.primitive.name for x in program.eqns if {*map(id, x.invars)} & {*map(id, program.invars)}
+    }
+    assert readers == {"device_put"}
+
+
 @pytest.mark.parametrize("master", ["full", "remainder", "stochastic"])
 @pytest.mark.parametrize("inner", [optax.adam(0.1), omp.adamw(0.1), omp.muon()])
 def test_a_state_saved_in_16_bits_is_refused_with_a_remedy_that_works(inner, master):

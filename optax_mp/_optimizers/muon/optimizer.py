@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import optax
 
+from optax_mp._chains import following, protocol
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.stacks import StackedSpec
@@ -138,8 +140,8 @@ def muon(
         refuse_doubts(routes)
         return routed(params, routes).init(params)
 
-    def update(grads: PyTree, state: PyTree, params: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
-        checks.state_type("muon", state, optax.PartitionState)
-        return routed(params, router.routes(params)).update(grads, state, params, **extra)
+    def update(step: Step) -> Result:
+        checks.state_type("muon", step.state, optax.PartitionState)
+        return protocol.run(routed(step.params, router.routes(step.params)).update, step)
 
-    return on_upcast_leaves("muon", optax.GradientTransformationExtraArgs(init, update))
+    return on_upcast_leaves("muon", following.optimizer(init, update))

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_mp._chains.following import skipping
+from optax_mp._chains import following
+from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import multiply, real_dtype
@@ -17,7 +18,7 @@ from optax_mp._core.fields import as_field, field_entries, unboxed
 from optax_mp._core.sharding import placed_like, zeros_beside
 from optax_mp._core.state_arrays import Kind, Plain, Role, StateArray, each_leaf
 from optax_mp._core.trees import Leaves, PyTree
-from optax_mp._core.updates import as_updates, trainable, upcast_leaves
+from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
 from optax_mp._formats.moment_format import MomentumFormat
 from optax_mp._formats.moments import MomentsSpec, chosen_for_momentum
 from optax_mp._formats.momentum_store import Momenta
@@ -141,9 +142,8 @@ class MuonRule(NamedTuple):
                 units = as_field({p: _unit_zeros(leaves[p], x.matrix_axes) for p, x in matrices})
             return MuonState(jnp.zeros((), jnp.int32), *Momenta.zeros(params, self.moments), units)
 
-        def update(
-            grads: PyTree, state: MuonState, params: PyTree = None, **extra: Any
-        ) -> tuple[PyTree, MuonState]:
+        def update(step: Step) -> Result:
+            grads, state, params = step.grads, step.state, step.params
             checks.state_type("scale_by_muon", state, MuonState)
             checks.has_masters("scale_by_muon", params)
             if (state.unit_moments is not None) != self.normuon:
@@ -153,16 +153,17 @@ class MuonRule(NamedTuple):
             leaves = trainable(grads)
             rule = _nesterov if self.nesterov else _heavy_ball
             directions, momenta = Momenta(state.momenta, state.momentum_scales).step(
-                "Muon", self.moments, rule, self.momentum, leaves, state.muon_count
+                "Muon", self.moments, rule, self.momentum, leaves, state.muon_count, step.counts
             )
             steps, units = self._steps(
                 directions, leaves, pieces_of(leaves), field_entries(state.unit_moments)
             )
-            count = optax.safe_increment(state.muon_count)
-            state = MuonState(count, *momenta, as_field(units) if self.normuon else None)
-            return as_updates(grads, directions | steps, params), state
+            new = optax.safe_increment(state.muon_count), as_field(units) if self.normuon else None
+            count, units = select(step.counts, new, (state.muon_count, state.unit_moments))
+            updates = as_updates(grads, directions | steps, params)
+            return Result(updates, MuonState(count, *momenta, units))
 
-        return optax.GradientTransformationExtraArgs(init, update)
+        return following.optimizer(init, update)
 
     def _steps(
         self, directions: Leaves, grads: Leaves, matrices: dict[str, Pieces], units: Leaves
@@ -299,4 +300,4 @@ def scale_by_muon(
         orientation.refuse_unknown(matrices, out_first)
         return {path: Pieces(last_two(rank, bool(out_first))) for path, rank in matrices.items()}
 
-    return skipping(rule.transformation(pieces_of), is_whole=False)
+    return rule.transformation(pieces_of)

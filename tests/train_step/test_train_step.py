@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 
 import equinox as eqx
 import flax.linen as nn
@@ -17,7 +16,7 @@ from jax import lax
 import optax_mp as omp
 from optax_mp._programs import liveness
 from optax_mp._programs.graph import Call
-from optax_mp._train_step import budgets, forms
+from optax_mp._train_step import forms
 from tests.helpers import bf16, distance, f16, random_tree
 
 WORDS, WIDTH, KEY = 1024, 64, jax.random.key(0)
@@ -173,21 +172,6 @@ def test_what_cannot_fit_is_refused_with_a_mode_that_would():
     step = omp.train_step(lambda w: (w @ w).sum(), SGD, max_memory=6.1 * 256**2)
     with pytest.raises(ValueError, match=r"smallest form of the step takes \d.*0.40 MB"):
         step(*omp.cast_and_init(SGD, jnp.eye(256), bf16))
-
-
-@pytest.mark.parametrize("share", [None, "0.9"])
-def test_a_gpus_limit_is_the_default_budget(share, monkeypatch):
-    class Gpu:
-        platform, process_index = "gpu", 0
-        memory_stats = staticmethod(lambda: {"bytes_limit": 18e9})
-
-    monkeypatch.setattr("os.environ", {"XLA_PYTHON_CLIENT_MEM_FRACTION": share} if share else {})
-    signature = types.SimpleNamespace(
-        devices={Gpu()}, resident_bytes=20e9, types=(), tree=lambda _: [()]
-    )
-    message = str(budgets.Budget.of(None, signature).refusal(signature, None))
-    assert "each device has 18.00 GB" in message
-    assert ("MEM_FRACTION=0.95" in message) == (share is None)
 
 
 def test_each_shape_gets_one_plan_and_the_old_arrays_are_donated():

@@ -1,0 +1,62 @@
+"""What is checked once for each signature, before any form of the step is traced."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_mp._core import checks
+from optax_mp._core.dtypes import is_inexact
+from optax_mp._core.state_arrays import Kind, of_kind
+from optax_mp._core.trees import Leaves
+from optax_mp._core.updates import trainable
+from optax_mp._core.warn import quietly
+from optax_mp._programs import constants
+from optax_mp._programs.dataflow import Flow
+from optax_mp._state.reading import checked_state
+from optax_mp._state.weights import without_masters
+from optax_mp._train_step import arguments, keywords
+from optax_mp._train_step.arguments import Signature
+from optax_mp._train_step.forms import Forms, dtype_for
+
+
+def _update_alone(
+    forms: Forms, signature: Signature, names: Collection[str], arrays: tuple
+) -> tuple[Leaves, list[Any]]:
+    """The optimizer's part of the step, with these keywords. Weights stand in for gradients."""
+    params, state, _, given = signature.tree(arrays)
+    grads = jax.tree.map(lambda x: x if is_inexact(x) else None, params)
+    extra = {name: given[name] for name in names}
+    with quietly():
+        updates, state = forms.update(grads, state, params, jnp.zeros(()), extra)
+    return trainable(updates), jax.tree.leaves(arguments.only_arrays(state))
+
+
+def _refuse_missing_masters(forms: Forms, signature: Signature) -> None:
+    params, state, _, given = signature.tree(signature.types)
+    if doubtful := without_masters(forms.tx, state, forms.as_at_init(params, state)):
+        # A combinator that can't be opened may still freeze them.
+        names = given.keys() - set(forms.loss_keywords)
+        flow = Flow(lambda x: _update_alone(forms, signature, names, x)[0], signature.types)
+        moving = {path for path, x in flow.results.items() if not constants.is_zero(x)}
+        checks.has_masters("this optimizer", {p: x for p, x in doubtful.items() if p in moving})
+
+
+def checked(forms: Forms, signature: Signature) -> Forms:
+    """With the dtype and the keywords of the loss."""
+    params, state, batch, given = signature.tree(signature.types)
+    arguments.refuse_nnx_statistics(params)
+    dtype = dtype_for(params)
+
+    def trace_update(names: Collection[str]) -> str:
+        update = functools.partial(_update_alone, forms, signature, names)
+        return str(jax.make_jaxpr(update)(signature.types))
+
+    # Without accumulation, every call closes its window.
+    harmless = ["close_window"] if of_kind(checked_state(state), Kind.WRAPPER) else []
+    own = keywords.for_the_loss(forms.loss, 1 + len(batch), given, trace_update, harmless)
+    forms = forms._replace(dtype=dtype, loss_keywords=own)
+    _refuse_missing_masters(forms, signature)
+    return forms
