@@ -49,6 +49,28 @@ MODES = {
 }
 
 
+ODD_SHAPES = {"small": (7, 10), "odd": (129, 257)}
+_OPTIMIZERS: dict[str, Callable[[str], optax.GradientTransformation]] = {
+    "Adam": lambda moments: omp.adamw(1e-2, moments=moments),
+    "Lion": lambda moments: omp.lion(1e-2, moments=moments),
+    "Muon": lambda moments: omp.muon(1e-2, moments=moments, dtype=jnp.float32),
+}
+NARROW = {
+    f"{name}, {moments}": optimizer
+    for name, optimizer in _OPTIMIZERS.items()
+    for moments in ("int8", "int8_columns", "bfloat16")
+}
+WIRINGS: dict[str, Callable] = {
+    "bare": lambda tx: tx,
+    "fp32_master": omp.fp32_master,
+    "accumulate=2": lambda tx: omp.mixed_precision(tx, master="remainder", accumulate=2),
+}
+
+
+def _distance(actual: jax.Array, expected: jax.Array) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
 def _bits(tree: Any) -> list[bytes]:
     return [np.asarray(x).tobytes() for x in jax.tree.leaves(tree)]
 
@@ -111,6 +133,50 @@ class Checks(NamedTuple):
         self.require(culprits == [["kernel"], ["bias"]], f"a hidden overflow is seen ({name})")
         gap = np.linalg.norm(_masters(*path[-1]) - expected) / np.linalg.norm(expected - start)
         self.require(gap < tolerance, f"the steps are a CPU's, to {gap:.0e} ({name})")
+
+    def small_leaves(self, name: str) -> None:
+        """With no skip, whose select would stand between the rounding and the store.
+
+        A kernel stores the bytes of a small or an odd leaf one by one, and not four at a time.
+        """
+        params, *gradients = (workloads.normal(ODD_SHAPES, 1.0, jnp.float32, x) for x in range(7))
+        for wiring, wrap in WIRINGS.items():
+            narrow, wide = (wrap(NARROW[name](x)) for x in (name.partition(", ")[2], "float32"))
+            start = params if wiring == "bare" else omp.cast(params, jnp.bfloat16)
+            ends = (
+                _run(tx, start, gradients, self.jit(harness.applying(tx)))[-1]
+                for tx in (narrow, wide)
+            )
+            moved = [optax.tree.sub(omp.master_params(s, p), start) for p, s in ends]
+            gap = max(jax.tree.leaves(jax.tree.map(_distance, *moved)))
+            limit = 0.2 if name.startswith("Lion") else 0.03  # one flipped sign is a whole step
+            self.require(
+                gap < limit, f"small leaves follow float32, to {gap:.0e} ({name}, {wiring})"
+            )
+
+    def state_on_the_host(self) -> None:
+        tx, params = _wrapped(MODES["remainder, accumulate=2"]), jnp.ones(8, jnp.bfloat16)
+        state = _run(tx, params, [params])[-1][1]
+        host = jax.device_put(state, params.sharding.with_memory_kind("pinned_host"))
+        self.require(
+            _bits(omp.stats(host)) == _bits(omp.stats(state)), "stats reads a host's state"
+        )
+
+    def attention(self, kernel: Any) -> None:
+        """ALiBi, whose bias is too large for 16 bits as it is."""
+        shapes = dict.fromkeys("qkv", (1, 1024, 2, 64))
+        params = workloads.normal(shapes, 1.0, jnp.float32, 0)
+
+        def loss(params: Any) -> jax.Array:
+            bias = 0.5 * jnp.arange(1024.0)[None, None, None]
+            operands = (params[name] for name in "qkv")
+            return jnp.sin(jax.nn.dot_product_attention(*operands, bias, is_causal=True)).sum()
+
+        with jax.default_matmul_precision("highest"):
+            expected = jax.jit(jax.grad(loss))(params)
+        actual = jax.jit(jax.grad(omp.autocast(omp.blockwise(loss, attention=kernel))))(params)
+        gap = max(jax.tree.leaves(jax.tree.map(_distance, actual, expected)))
+        self.require(gap < 0.02, f"a kernel with a large bias is {gap:.0e} from float32")
 
     def casts_in_the_same_program(self) -> None:
         wide, grads = (workloads.normal(SHAPES, 1.0, jnp.float32, seed) for seed in range(2))

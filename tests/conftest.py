@@ -1,5 +1,4 @@
 import gc
-import os
 from pathlib import Path
 
 import jax
@@ -7,15 +6,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from optax_mp._core.platforms import simulated_platform
-
-# Most of the suite's time is spent making machine code for tiny programs. These flags make it
-# plainly and several times as fast, from the same optimized HLO. It fuses multiplications and
-# additions in other places, so tests that compare two programs' bits are marked `usual_codegen`.
-if os.environ.get("QUICK_CODEGEN"):
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
-    if jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 settings.register_profile(
     "quick",
@@ -50,6 +40,20 @@ def each_platform(request):
     """Runs a test in the CPU's form of the step, and in the accelerators'."""
     with simulated_platform(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["cpu", "gpu"], ids=["here", "as on a GPU"])
+def also_as_on_a_gpu(request):
+    """For a test whose tolerance depends on the platform."""
+    with simulated_platform(request.param):
+        yield
+
+
+@pytest.fixture
+def on_a_cpu():
+    """For a test of what a CPU's compiler makes: its budgets in bytes, or its very bits."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_mp._core.platforms import simulated_platform
+
 f16, bf16, f32 = jnp.float16, jnp.bfloat16, jnp.float32
 INF, NAN = float("inf"), float("nan")
 
@@ -18,6 +20,14 @@ rounding_jit = functools.partial(
         "xla_cpu_experimental_ynn_fusion_type": "",
     },
 )
+
+
+def muon_tolerance(in_float32, in_float16=1e-2):
+    """For the platform whose form of Muon runs. A TPU's bfloat16 has three bits less."""
+    platform = (
+        jax.default_backend() if simulated_platform.value == "cpu" else simulated_platform.value
+    )
+    return {"cpu": in_float32, "gpu": in_float16, "tpu": 8 * in_float16}[platform]
 
 
 def arr(values, dtype=f32):

@@ -1,6 +1,9 @@
 """What `train_step` chooses for an H100, from shapes alone."""
 
+import contextlib
 import functools
+import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +19,8 @@ from benchmarks.harness import table_row
 from benchmarks.transformer import EIGHT_BILLION, LLAMA_2_7B
 from examples.llama import model as llama
 
+_MANUAL = Path(__file__).parents[2] / "docs/memory.md"
+_WORKSPACE = 2**25
 LARGEST = transformer.Size(vocabulary=32000, width=6656, hidden=17920, layers=60)
 _RATES = tuple(10000 ** (-np.arange(0, 128, 2) / 128))
 LLAMA_2 = llama.Config(32000, 4096, 11008, 32, 32, 32, 128, 1e-5, False, 4096, _RATES)
@@ -57,10 +62,26 @@ def _plan(case: Case) -> omp.StepPlan:
     return step.plan(*compilers.placed(arguments, compilers.mesh("H100", case.devices)))
 
 
+def _check_the_manual(report: Report) -> None:
+    """Its first example must also fit a real GPU, whose compile adds a matmul's workspace."""
+    names: dict[str, Any] = {}
+    with contextlib.redirect_stdout(None):
+        exec(re.findall(r"```python\n(.*?)```", _MANUAL.read_text(), re.DOTALL)[0], names)
+    arguments = [names[x] for x in ("params", "state", "tokens")]
+    plan = names["step"].plan(*compilers.placed(arguments, compilers.mesh("H100")))
+    budget = plan.max_bytes / 1e9
+    report.holds(
+        f"the manual's example gets {plan.remedies}", plan.remedies == names["plan"].remedies
+    )
+    peak = report.figure("the manual's example", (plan.peak_bytes + _WORKSPACE) / 1e9, budget)
+    table_row("the manual's example", budget, ", ".join(plan.remedies), peak, len(plan.tried))
+
+
 def plans(report: Report) -> None:
     if not report.on_gpu:
         return
     report.table("train_step's plans", "model", "budget, GB", "remedies", "GB", "compiles")
+    _check_the_manual(report)
     for name in BOUNDED if report.bounded_only else CASES:
         case, plan = CASES[name], _plan(CASES[name])
         report.holds(f"{name} gets {plan.remedies}", case.expected in (None, plan.remedies))

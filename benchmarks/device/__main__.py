@@ -27,6 +27,8 @@ FIRST = [
     ("gradients", "annotated by hand"),
     ("gradients", "autocast"),
     ("exactness", "autocast"),
+    ("exactness", "Adam, int8"),
+    ("exactness", "attention"),
     ("gradients", programs.CUDNN),
     ("gradients", programs.BLOCKWISE),
     ("gradients", programs.OFFLOAD),
@@ -60,8 +62,12 @@ def _claims(check: Callable[[exactness.Checks], None]) -> dict[str, Any]:
 
 def _exactness_rows(scale: programs.Scale) -> list[Row]:
     Checks = exactness.Checks
+    kernel = "cudnn" if jax.default_backend() == "gpu" else jax.nn.dot_product_attention
     checks: dict[str, Callable] = {
         **{name: functools.partial(Checks.mode, name=name) for name in exactness.MODES},
+        **{name: functools.partial(Checks.small_leaves, name=name) for name in exactness.NARROW},
+        "attention": functools.partial(Checks.attention, kernel=kernel),
+        "a state on the host": Checks.state_on_the_host,
         "autocast": Checks.autocast,
         "casts": Checks.casts_in_the_same_program,
         "rounding": Checks.rounding,

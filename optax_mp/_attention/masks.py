@@ -27,7 +27,11 @@ class Band(NamedTuple):
     shows_a_key: bool
 
     def hides_some(self, frame: Frame) -> bool:
-        return (self.first, self.last) != (1 - frame.keys.size, frame.queries.size - 1)
+        return self != self.widened(frame)
+
+    def widened(self, frame: Frame) -> "Band":
+        """To all keys."""
+        return self._replace(first=1 - frame.keys.size, last=frame.queries.size - 1)
 
     def keys_of(self, queries: range, keys: int) -> range:
         """All that these queries may see. If that is none, their softmax is over all."""
@@ -55,6 +59,15 @@ def band_of(links: Sequence[Link], frame: Frame, diagonals: Diagonals) -> Band:
     shown = np.broadcast_to(_after(links, frame, diagonals, number(0)).low > _SHOWS, offsets.shape)
     before = np.concatenate([[0], shown.cumsum()])  # query q has `keys` diagonals from the q-th on
     return Band(first, last, bool((before[keys:] > before[:-keys]).all()))
+
+
+def keeps_hidden_weights_zero(
+    links: Sequence[Link], frame: Frame, band: Band, diagonals: Diagonals
+) -> bool:
+    """`links` lead on from the softmax. Dropout leaves a zero as it is, and smoothing doesn't."""
+    bounds, offsets = _after(links, frame, diagonals, number(0)), diagonals.offsets
+    outside = (offsets < band.first) | (offsets > band.last)
+    return not any(np.broadcast_to(x, offsets.shape)[outside].any() for x in bounds[:2])
 
 
 def constant_within(spot: Spot, band: Band, diagonals: Diagonals) -> float | None:

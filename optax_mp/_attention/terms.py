@@ -63,7 +63,7 @@ class Terms:
 def terms_of(links: Sequence[Link], frame: Frame, band: Band, diagonals: Diagonals) -> Terms | Link:
     """Or the link that is none of these."""
     constant = functools.partial(masks.constant_within, band=band, diagonals=diagonals)
-    everywhere = band._replace(first=1 - frame.keys.size, last=frame.queries.size - 1)
+    everywhere = band.widened(frame)
     values = {x: constant(x) for x in list(diagonals.known) if x.queries and x.keys}
     terms = Terms(band, Sides(frame, {spot: x for spot, x in values.items() if x is not None}))
 

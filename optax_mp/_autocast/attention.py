@@ -9,7 +9,8 @@ from optax_mp._attention.diagonals import Diagonals
 from optax_mp._attention.frames import Frame
 from optax_mp._attention.recognition import Scores
 from optax_mp._attention.terms import Terms
-from optax_mp._autocast import primitives, uses
+from optax_mp._autocast import uses
+from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Uses
 from optax_mp._programs import jaxprs, precision
@@ -71,7 +72,7 @@ def _masked(diagonals_of: Callable[[int, int], Diagonals], call: Call) -> list[T
     tasks = []
     for scores in filter(None, (_scores(x, call) for x in call.nodes)):
         matmul, links = scores.matmul, scores.chain.links
-        is_open = primitives.has_open_precision(matmul.equation)
+        is_open = precision.has_open_precision(matmul.equation)
         is_open &= all(x.dtype == "float32" for x in matmul.operands)
         is_marked = {precision.BANDS_SCOPE, precision.KEPT_SCOPE}.intersection(matmul.site.scopes)
         if not is_open or is_marked or uses.is_a_layer(matmul) or _treats_all_keys_alike(scores):
@@ -95,3 +96,14 @@ def with_masked_keys_centred(traced: Traced, call: Survey) -> Traced:
     if schedule is None:
         return traced
     return traced._replace(program=jaxprs.traced_like(traced.program, schedule))
+
+
+def fused_but_kept(call: Survey, keep: Patterns) -> frozenset[str]:
+    """The labels of the attentions that a kernel has taken in 16 bits, but that must be kept."""
+    found = set()
+    for node in (x for x in call.walk() if x.name == "name"):
+        _, is_fused, label = node.params["name"].partition(precision.FUSED_NAME)
+        stand_in = Matmul(node.results[0], node.site)
+        if is_fused and (precision.KEPT_SCOPE in node.site.scopes or keep.match(stand_in)):
+            found.add(label)
+    return frozenset(found)

@@ -21,7 +21,7 @@ from optax_mp._autocast.values import Values, cast, dtype_if_16_bits
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.jaxprs import Atom, Equation, Program
-from optax_mp._programs.precision import lowered_to
+from optax_mp._programs.precision import kept_attentions, lowered_to
 from optax_mp._programs.tracing import Traced, tracing
 
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
@@ -51,9 +51,17 @@ class Interpreter:
         dtype = self.policy.arithmetic.dtype
         rounds = dtype != jnp.float32 and not rounds_nothing.value
         with contextlib.ExitStack() as stack:
-            with lowered_to(dtype if rounds else None):
-                traced = stack.enter_context(tracing(fn, args, kwargs, upcast=True))
-            call = survey.of_function(traced)
+
+            def trace(kept: frozenset[str]) -> tuple[Traced, Survey]:
+                stack.close()
+                with lowered_to(dtype if rounds else None), kept_attentions(kept):
+                    traced = stack.enter_context(tracing(fn, args, kwargs, upcast=True))
+                return traced, survey.of_function(traced)
+
+            traced, call = trace(frozenset())
+            # Only the whole program has the scopes and the arguments that `keep` is matched with.
+            if kept := attention.fused_but_kept(call, self.policy.keep):
+                traced, call = trace(kept)
             centred = attention.with_masked_keys_centred(traced, call) if rounds else traced
             yield centred, call if centred is traced else survey.of_function(centred)
 

@@ -2,8 +2,6 @@
 
 import re
 
-from jax import lax
-
 from optax_mp._programs import jaxprs
 from optax_mp._programs.jaxprs import Equation
 
@@ -52,11 +50,3 @@ def is_ill_conditioned(equation: Equation) -> bool:
     name = jaxprs.name(equation)
     is_rotation = name == "exp" and jaxprs.dtype_of(equation.outvars[0]).kind == "c"
     return name in _ILL_CONDITIONED or is_rotation
-
-
-def has_open_precision(matmul: Equation) -> bool:
-    """Not if it asks for a precision, or for an algorithm."""
-    precision = matmul.params["precision"]
-    precisions = precision if type(precision) is tuple else [precision]
-    usual = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
-    return all(x in usual for x in precisions)

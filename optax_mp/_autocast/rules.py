@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._autocast import primitives
 from optax_mp._autocast.origins import Source, is_variable
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.survey import Matmul, Survey
@@ -15,7 +14,7 @@ from optax_mp._autocast.uses import Use, Uses, go_only_into
 from optax_mp._core.dtypes import SIXTEEN_BITS
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
-from optax_mp._programs.precision import KEPT_SCOPE
+from optax_mp._programs.precision import KEPT_SCOPE, has_open_precision
 
 _VIEWS_AND_LOOKUPS = jaxprs.VIEWS | {"gather", "reduce_precision"}
 _TILE = 16  # a tensor core's least side
@@ -74,7 +73,7 @@ def _is_as_written(matmul: Matmul) -> bool:
         and all(x in (jnp.float32, *SIXTEEN_BITS, np.bool_) for x in (left, right, result))
         and (result == jnp.float32 or left != right)
     )
-    return not (is_open and primitives.has_open_precision(matmul.equation))
+    return not (is_open and has_open_precision(matmul.equation))
 
 
 def _is_kept_by_scope(matmul: Matmul) -> bool:

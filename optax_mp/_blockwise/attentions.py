@@ -117,6 +117,8 @@ class Finder:
             return "its tokens are sharded"
         diagonals, sides = self._diagonals(frame.queries.size, frame.keys.size), Sides(frame)
         band = masks.band_of(scores.chain.links, frame, diagonals)
+        if not masks.keeps_hidden_weights_zero(mixing.chain.links, frame, band, diagonals):
+            band = band.widened(frame)
         found = _terms(scores, mixing, frame, band, diagonals) if self._wants_kernel else None
         # The gradient of a whole bias would be summed once for each block. A stretch cuts it.
         given = (x.value for x in sides.read if x.queries and x.keys and x.value.constant is None)

@@ -31,6 +31,11 @@ def _matmul(node: Node, left: jax.Array, right: jax.Array, summed: int) -> jax.A
         return lax.dot_general(left, right, numbers, **options)
 
 
+def _may_miss_keys(plan: Attention, strip: Strip) -> bool:
+    """Whether some query may see no key, while the strip leaves some keys out."""
+    return len(strip.keys) < plan.frame.keys.size and not plan.band.shows_a_key
+
+
 def _strip(plan: Attention, strip: Strip, arrays: Sequence, leaves: list, heads: dict) -> _Result:
     (queries, keys, count), links = strip, len(plan.scores.chain.links)
     query = arrays[0][..., queries.start : queries.stop, :]
@@ -41,9 +46,13 @@ def _strip(plan: Attention, strip: Strip, arrays: Sequence, leaves: list, heads:
         beside = plan.sides.block(shared[2:], {**seen, **heads, -2: queries.start + rows})
         scores = _matmul(plan.scores.matmul, own[0], shared[0], -1)
         scores = sides.through(plan.scores.chain.links, scores, beside[:links])
+        top = jnp.zeros(())
+        if _may_miss_keys(plan, strip):
+            # `attend` drops this result if a row has no key. A NaN in it would reach the gradient.
+            tops = lax.stop_gradient(scores).max(-1, keepdims=True)
+            scores, top = jnp.where(tops > HIDES / 10, scores, 0), tops.min().astype(top.dtype)
         weights = jax.nn.softmax(scores.astype(plan.mixing.dtype))
         weights = sides.through(plan.mixing.chain.links, weights, beside[links:])
-        top = lax.stop_gradient(scores).max(-1).min() if _is_checked(plan) else jnp.zeros(())
         return _matmul(plan.mixing.matmul, weights, shared[1], -2), top
 
     blocks, cut = Blocks(len(queries), count), Cut.along(query.ndim - 2, query.shape)
@@ -69,10 +78,6 @@ def _by_heads(plan: Attention, strips: Sequence[Strip], arrays: Sequence, leaves
     return _joined(blocks, cut, *blocks.map(of_heads, [(x, cut) for x in arrays], leaves))
 
 
-def _is_checked(plan: Attention) -> bool:
-    return len(plan.strips) > 1 and not plan.band.shows_a_key
-
-
 def with_all_keys(plan: Attention, arrays: Sequence[Any], leaves: list[Any]) -> jax.Array:
     """For a branch that seldom runs, and so must save nothing for its derivative."""
     return jax.checkpoint(lambda *x: _by_heads(plan, [plan.all_keys], *x)[0])(arrays, leaves)
@@ -83,7 +88,7 @@ def attend(plan: Attention, arrays: Sequence[Any], leaves: list[Any]) -> jax.Arr
     is_banded = plan.band.hides_some(plan.frame)
     with jax.named_scope(BANDS_SCOPE) if is_banded else contextlib.nullcontext():
         mixed, top = _by_heads(plan, plan.strips, arrays, leaves)
-        if not _is_checked(plan):
+        if not any(_may_miss_keys(plan, x) for x in plan.strips):
             return mixed
         # A query with no key gets a mean over all of them, those outside its band too.
         return lax.cond(

@@ -1,7 +1,7 @@
 """An attention as a call of a kernel, with the arguments of `jax.nn.dot_product_attention`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -38,25 +38,61 @@ def _band_arguments(frame: Frame, own: Terms) -> dict[str, Any]:
     return found
 
 
-def _without_a_key(frame: Frame, own: Terms, mask: Any, bias: Any) -> jax.Array:
+def _visible(frame: Frame, own: Terms, mask: Any) -> jax.Array:
+    """The keys that neither the mask nor the band hides."""
     live = jnp.ones([1] * len(frame.factors), bool) if mask is None else mask
-    live = live if bias is None else live & (bias > HIDES / 10)
     if own.band.hides_some(frame):
         offsets = jnp.arange(frame.queries.size)[:, None] - jnp.arange(frame.keys.size)[None]
         inside = (own.band.first <= offsets) & (offsets <= own.band.last)
         live &= jnp.expand_dims(inside, range(live.ndim - 2))
-    return ~live.any(-1, keepdims=True)
+    return live
+
+
+def _without_a_key(visible: jax.Array, bias: Any) -> jax.Array:
+    return ~(visible if bias is None else visible & (bias > HIDES / 10)).any(-1, keepdims=True)
+
+
+def _rounded_bias(bias: jax.Array, visible: jax.Array, dtype: Any) -> jax.Array:
+    """In the kernel's dtype, where 16 bits of a bias of 500 would be off by 1.
+
+    A softmax is the same whatever is taken from a row. Less its greatest visible value, a row is
+    small wherever a key has any weight, and so rounds no worse than the scores do.
+    """
+    if dtype not in SIXTEEN_BITS:
+        return bias.astype(dtype)
+    if bias.dtype != dtype:
+        top = jnp.where(visible, lax.stop_gradient(bias), -jnp.inf).max(-1, keepdims=True)
+        bias -= jnp.where(jnp.isfinite(top), top, 0)
+        bias = jnp.where(bias > 0, 0, bias)  # a hidden key's must not outweigh its mask
+    # With room for a kernel to add its own filler.
+    return jnp.maximum(bias, float(jnp.finfo(dtype).min / 4)).astype(dtype)
+
+
+def _label(plan: Attention) -> str:
+    """Tells an attention from the others, in the same way in each trace."""
+    return f"{'/'.join(plan.scores.matmul.site.scopes)} at {plan.scores.matmul.source_line}"
 
 
 def _dtype(plan: Attention, query: jax.Array) -> Any:
     """That of the autocast around it, unless the model has chosen one."""
-    matmul, lowered_to = plan.scores.matmul, precision.lowered_to.value
-    is_kept = precision.KEPT_SCOPE in matmul.site.scopes or lax.Precision.HIGHEST in (
-        jax.tree.leaves(matmul.params["precision"])
+    lowered_to = precision.lowered_to.value
+    if lowered_to is None or query.dtype != jnp.float32:
+        return query.dtype
+    is_open = all(
+        precision.KEPT_SCOPE not in x.site.scopes and precision.has_open_precision(x.equation)
+        for x in plan.matmuls
     )
-    if is_kept and lowered_to is not None:
+    if not is_open or _label(plan) in precision.kept_attentions.value:
         raise NotImplementedError("it is kept in float32")
-    return lowered_to if lowered_to is not None and query.dtype == jnp.float32 else query.dtype
+    return lowered_to
+
+
+def _named(plan: Attention, arrays: Sequence[jax.Array]) -> Iterator[jax.Array]:
+    """The query, the key and the value, each where its matmul was."""
+    for matmul, x in zip((plan.scores.matmul, *plan.matmuls), arrays):
+        with matmul.in_its_place():
+            named = checkpoint_name(x, precision.FUSED_NAME + _label(plan))
+        yield named
 
 
 def attend(plan: Attention, kernel: Callable, arrays: Sequence, given: dict) -> jax.Array:
@@ -67,6 +103,8 @@ def attend(plan: Attention, kernel: Callable, arrays: Sequence, given: dict) -> 
         raise NotImplementedError("its values have another size than its keys")
     dtype, beside = _dtype(plan, query), own.sides.smallest([given[x] for x in own.sides.leaves])
     mask, bias = own.mask(beside), own.bias(beside)
+    if dtype != query.dtype:
+        query, key, value = _named(plan, arrays)
     for (link, place), power in own.factors.items():
         query *= beside[link][place].astype(query.dtype) ** power
     if dtype != key.dtype and not own.band.hides_some(frame):
@@ -75,15 +113,14 @@ def attend(plan: Attention, kernel: Callable, arrays: Sequence, given: dict) -> 
 
     # A kernel may give anything for a query with no key, so it gets none such.
     may_be_empty = not own.band.shows_a_key and (own.masks or own.biases)
-    empty = _without_a_key(frame, own, mask, bias) if may_be_empty else None
+    visible = _visible(frame, own, mask)
+    empty = _without_a_key(visible, bias) if may_be_empty else None
     heads, options = [frame.batch[-1], *frame.groups], _band_arguments(frame, own)
     if mask is not None:
         options["mask"] = _merged(mask if empty is None else mask | empty, frame, heads)
     if bias is not None:
         bias = bias if empty is None else jnp.where(empty, 0, bias)
-        # With room for a kernel to add its own filler.
-        lowest = jnp.finfo(dtype).min / 4 if dtype in SIXTEEN_BITS else -jnp.inf
-        options["bias"] = _merged(jnp.maximum(bias, float(lowest)).astype(dtype), frame, heads)
+        options["bias"] = _merged(_rounded_bias(bias, visible, dtype), frame, heads)
     if not math.isclose(own.scale, key.shape[-1] ** -0.5, rel_tol=1e-6):
         options["scale"] = own.scale
     operands = _merged(query, frame, heads), *(_merged(x, frame, heads[:1]) for x in (key, value))

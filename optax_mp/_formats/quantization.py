@@ -58,11 +58,15 @@ def _magnitude(x: jax.Array) -> jax.Array:
 
 
 def _round(x: jax.Array, least: int, greatest: int, key: jax.Array) -> jax.Array:
-    """Stochastic rounding to an int32."""
-    dither = ((dither_like(x, key) >> 16).astype(jnp.int32) - 2**15).astype(x.dtype) + 0.5
-    # A real conversion. Adding 1.5 * 2**23 would leave the integer in the float's low bits, but
-    # CUDA 13.0 assembles a store of those as a saturating conversion of the float's value.
-    return jnp.rint(jnp.clip(x + dither * 2.0**-16, least, greatest)).astype(jnp.int32)
+    """Stochastic rounding to an integer within ±255, which is left in the result's low byte.
+
+    Adding 768 makes the mantissa a fixed-point number with 14 fractional bits, at a fifth of the
+    instructions of a conversion. The shift must stay: were the integer in the float's own lowest
+    bits, CUDA 13.0 would assemble their store as a saturating conversion of the float's value.
+    """
+    # Uniform in [0, 1), less the half of a fractional bit that the addition rounds up by.
+    dither = ((dither_like(x, key) >> 16).astype(x.dtype) - 1.5) * 2.0**-16
+    return to_bits(jnp.clip(x + dither, least, greatest) + 768) >> 14
 
 
 def _scale_for(magnitude: jax.Array) -> jax.Array:

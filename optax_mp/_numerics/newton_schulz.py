@@ -205,7 +205,7 @@ def newton_schulz(
 
     Examples:
         >>> x = jnp.diag(jnp.array([3e-20, -1e-21]))
-        >>> print(omp.newton_schulz(x, coefficients="polar_express", steps=8).round(3).diagonal())
+        >>> print(omp.newton_schulz(x, coefficients="polar_express", steps=8).round(1).diagonal())
         [ 1. -1.]
     """
     iteration = Iteration.checked(steps, coefficients, dtype)

@@ -74,6 +74,11 @@ def _type(shape: tuple, dtype: Any, is_weak: bool, sharding: Any) -> jax.ShapeDt
     return jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=sharding)
 
 
+def _default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """What has no place of its own yet, such as a fresh count, will lie on all devices."""
     shardings = [
@@ -81,7 +86,7 @@ def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     ]
     placed = [x for x in shardings if x is not None]
     mesh = next((x.mesh for x in placed if isinstance(x, NamedSharding)), None)
-    default: Any = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    default: Any = jax.sharding.make_single_device_sharding(_default_device())
     if mesh is not None or not (mesh := jax.sharding.get_mesh()).empty:
         default = NamedSharding(mesh, PartitionSpec())
     elif placed:

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import optax_mp as omp
+from optax_mp._formats import quantization
 from tests.helpers import INF, NAN, arr, distance, once, scanned
 
 OURS, THEIRS = omp.scale_by_adam(moments="int8", pack_below=100), optax.scale_by_adam()
@@ -109,3 +110,11 @@ def test_groups_down_the_columns(shape):
     assert (
         grid.shape == {(70,): (2,), (3, 70): (3, 2), (130, 3): (3, 3), (64, 2, 5): (1, 2, 5)}[shape]
     )
+
+
+@pytest.mark.parametrize("level", [-127, -126.75, -0.001, 0, 0.3, 5, 126.999, 127])
+def test_a_level_is_rounded_to_a_neighbour_without_bias(level):
+    x = np.full(2**18, level, np.float32)
+    stored = np.asarray(quantization.encode_signed(lambda x: x, x, np.float32(1), np.uint32(7)))
+    assert set(stored.tolist()) == {np.floor(level), np.ceil(level)}
+    assert stored.mean() == pytest.approx(level, abs=2e-5)

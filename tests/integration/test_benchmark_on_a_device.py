@@ -10,6 +10,7 @@ from benchmarks import exactness, harness
 from benchmarks.device import __main__ as device
 from benchmarks.device import programs, runner, timing
 from benchmarks.device.runner import Row
+from optax_mp._formats import quantization
 
 
 def lines(path):
@@ -21,6 +22,7 @@ def test_every_kind_of_row_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
     # `make accelerators` runs every mode, as the H100's compiler made it.
     modes = {name: exactness.MODES[name] for name in ("stochastic", "stochastic, factored")}
     monkeypatch.setattr(exactness, "MODES", modes)
+    monkeypatch.setattr(exactness, "NARROW", {"Adam, int8": exactness.NARROW["Adam, int8"]})
     arguments = ["--small", "--rows", "remainder", "--output", str(tmp_path / "results")]
     monkeypatch.setattr(sys, "argv", ["device", *arguments])
     device.main()
@@ -31,6 +33,19 @@ def test_every_kind_of_row_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
     forms = programs.BLOCKWISE, programs.OFFLOAD, programs.IN_BACKWARD
     assert [len(x["checked"]) for x in results if x["name"] in forms] == [1, 1, 1]
     assert "| train | remainder |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["Adam, int8", "Lion, int8", "Muon, int8_columns"])
+def test_the_check_of_small_leaves_sees_saturated_bytes(name, monkeypatch):
+    """All bits set, as CUDA 13.0 once stored them."""
+    found = {}
+    monkeypatch.setattr(exactness, "WIRINGS", {"bare": exactness.WIRINGS["bare"]})
+    checks = exactness.Checks("cpu", require=lambda holds, claim: found.update({claim: holds}))
+    checks.small_leaves(name)
+    monkeypatch.setattr(quantization, "_round", lambda x, *_: jnp.full(x.shape, -1))
+    with jax.make_user_context(False)(True):  # so that no trace is reused
+        checks.small_leaves(name)
+    assert list(found.values()) == [True, False]
 
 
 def test_every_real_row_has_an_estimate_and_the_first_ones_exist():

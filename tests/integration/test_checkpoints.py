@@ -9,8 +9,11 @@ import pytest
 from flax import serialization
 
 import optax_mp as omp
-from tests.helpers import assert_same_bits, distance, random_tree, run
+from optax_mp._core.platforms import simulated_platform
+from tests.helpers import assert_same_bits, distance, muon_tolerance, random_tree, run
 from tests.integration.checkpoint_kinds import FOLDER, KINDS, first_part, second_part, target
+
+WITH_MUON = "remainder", "muon-int8", "bfloat16-ema", "muon-int8-columns", "injected-muon"
 
 
 @pytest.fixture(params=["flax", "orbax"])
@@ -66,9 +69,21 @@ def test_committed_checkpoints_open_whole_and_mean_the_same(kind, open_fixture):
     saved = jax.device_get(open_fixture(kind, target(tx)))
     assert jax.tree.structure(saved) == jax.tree.structure(target(tx))
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, target(tx))
-    later = omp.master_params(*second_part(tx, *saved)[::-1])
+    assert_goes_on_as_it_did(kind, saved)
+
+
+def assert_goes_on_as_it_did(kind, saved):
+    later = omp.master_params(*second_part(KINDS[kind], *saved)[::-1])
     # On other grids than its writer would fit, an 8-bit run draws other roundings.
-    assert distance(later, read_msgpack(kind)["later"]) < (3e-3 if "int8" in kind else 5e-4)
+    tolerance = 3e-3 if "int8" in kind else 5e-4
+    tolerance = muon_tolerance(tolerance, 3e-3) if kind in WITH_MUON else tolerance
+    assert distance(later, read_msgpack(kind)["later"]) < tolerance
+
+
+@pytest.mark.parametrize("kind", WITH_MUON)
+def test_muons_checkpoints_mean_the_same_to_a_gpu(kind):
+    with simulated_platform("gpu"):
+        assert_goes_on_as_it_did(kind, jax.device_get(open_pickle(kind, None)))
 
 
 def test_released_codes_decode_by_the_documented_formula():

@@ -11,7 +11,17 @@ from benchmarks.muon import FOUR_STEPS
 from optax_mp._core.platforms import simulated_platform
 from optax_mp._numerics import matmuls, newton_schulz
 from tests import reference
-from tests.helpers import arr, bf16, distance, each_value, f16, f32, once, random_tree
+from tests.helpers import (
+    arr,
+    bf16,
+    distance,
+    each_value,
+    f16,
+    f32,
+    muon_tolerance,
+    once,
+    random_tree,
+)
 
 TABLES = {"keller": reference.KELLER, "polar_express": reference.POLAR_EXPRESS}
 
@@ -29,25 +39,28 @@ def matrices(shape):
     ("shape", "name"),
     each_value([(16, 64), (67, 13), (32, 32), (1, 5), (387, 390), (800, 385)], TABLES),
 )
-def test_newton_schulz_matches_float64(shape, name):
-    stack = matrices(shape)
+def test_newton_schulz_matches_float64(shape, name, also_as_on_a_gpu):
+    # With one singular value, no error is averaged out, and the last steps' slopes multiply it.
+    stack, tolerance = matrices(shape), muon_tolerance(1e-3, 0.1 if 1 in shape else 0.02)
     for x, actual in zip(stack, omp.newton_schulz(stack, coefficients=name)):
-        assert distance(actual, reference.newton_schulz(x, TABLES[name])) < 1e-3
+        assert distance(actual, reference.newton_schulz(x, TABLES[name])) < tolerance
 
 
-def test_the_derivative_through_a_stack_of_large_matrices():
+def test_the_derivative_through_a_stack_of_large_matrices(also_as_on_a_gpu):
     stack, direction, probe = np.random.default_rng(0).normal(size=(3, 2, 384, 390))
     ends = [[reference.newton_schulz(x) for x in stack + h * direction] for h in (1e-6, -1e-6)]
     gradient = jax.grad(lambda x: jnp.vdot(omp.newton_schulz(x), arr(probe)))(arr(stack))
     expected = np.vdot(np.subtract(*ends), probe) / 2e-6
-    assert np.vdot(gradient, direction) == pytest.approx(expected, rel=1e-3)
+    assert np.vdot(gradient, direction) == pytest.approx(expected, rel=muon_tolerance(1e-3))
 
 
 @pytest.mark.parametrize("steps", [1, 3, 12])
-def test_steps_and_tables(steps):
+def test_steps_and_tables(steps, also_as_on_a_gpu):
     x, table = matrices((8, 30))[0], [reference.KELLER[0], (1.875, -1.25, 0.375)]
     expected = reference.newton_schulz(x, (table + table[1:] * 10)[:steps])
-    assert distance(omp.newton_schulz(x, coefficients=table, steps=steps), expected) < 1e-5
+    assert distance(
+        omp.newton_schulz(x, coefficients=table, steps=steps), expected
+    ) < muon_tolerance(1e-5)
 
 
 @pytest.mark.parametrize("dtype", [bf16, f16])

@@ -10,20 +10,31 @@ from optax.contrib import MuonDimensionNumbers
 
 import optax_mp as omp
 from tests import reference
-from tests.helpers import apply, arr, distance, f16, f32, once, random_tree, run, stream
+from tests.helpers import (
+    apply,
+    arr,
+    distance,
+    f16,
+    f32,
+    muon_tolerance,
+    once,
+    random_tree,
+    run,
+    stream,
+)
 
 
-def test_the_magnitude_does_not_matter():
+def test_the_magnitude_does_not_matter(also_as_on_a_gpu):
     x, tx = random_tree({"x": (8, 30)})["x"], omp.muon()
     expected, _ = once(tx, x)
     for size in (1e-30, 1e-12, 1e12, 1e30):
-        assert distance(run(tx, 0 * x, [x * size])[0], expected) < 1e-5
-    assert distance(once(tx, (x * 300).astype(f16), x)[0], expected) < 2e-3
+        assert distance(run(tx, 0 * x, [x * size])[0], expected) < muon_tolerance(1e-5)
+    assert distance(once(tx, (x * 300).astype(f16), x)[0], expected) < muon_tolerance(2e-3)
     np.testing.assert_array_equal(run(tx, 0 * x, [0 * x])[0], 0)
 
 
 @pytest.mark.parametrize(("scale", "normuon"), [("spectral", False), ("match_adamw", True)])
-def test_muon_matches_the_plain_formula(scale, normuon):
+def test_muon_matches_the_plain_formula(scale, normuon, also_as_on_a_gpu):
     params = random_tree({"wide": (5, 20), "tall": (20, 5), "square": (9, 9), "bias": (4,)})
     gradients, rest = stream(params, 4), {"bias": params["bias"]}
     tx = omp.muon(optax.constant_schedule(0.5), weight_decay=0.1, scale=scale, normuon=normuon)
@@ -32,14 +43,14 @@ def test_muon_matches_the_plain_formula(scale, normuon):
         expected = reference.muon(
             params[key], [g[key] for g in gradients], 0.5, 0.1, scale, normuon
         )
-        assert distance(actual[key], expected) < 1e-5
+        assert distance(actual[key], expected) < muon_tolerance(1e-5)
     adam = reference.AdamW(rest, 0.5 * (0.015 if scale == "spectral" else 1), decay=0)
     for grads in gradients:
         adam.step({"bias": grads["bias"]})
     assert distance(actual["bias"], adam.weights) < 2e-5
 
 
-def test_matches_optax_without_nesterov():
+def test_matches_optax_without_nesterov(also_as_on_a_gpu):
     params = random_tree({"wide": (7, 33), "tall": (33, 7), "folded": (3, 4, 2, 5)})
     numbers = dict.fromkeys(params, MuonDimensionNumbers()) | {
         "folded": MuonDimensionNumbers((3, 0), 1)
@@ -47,7 +58,8 @@ def test_matches_optax_without_nesterov():
     ours = omp.muon(1.0, nesterov=False, route=numbers)
     theirs = optax.contrib.muon(1.0, nesterov=False, muon_weight_dimension_numbers=numbers)
     chex.assert_trees_all_close(
-        *(run(tx, params, stream(params, 3))[0] for tx in (ours, theirs)), atol=1e-4
+        *(run(tx, params, stream(params, 3))[0] for tx in (ours, theirs)),
+        atol=muon_tolerance(1e-4, 2e-2),
     )
 
 
@@ -64,11 +76,13 @@ def test_reaches_a_complex_target(normuon):
     chex.assert_trees_all_close(end, target, atol=0.01)
 
 
-def test_links_leave_vectors_alone_and_adamw_can_be_replaced():
+def test_links_leave_vectors_alone_and_adamw_can_be_replaced(also_as_on_a_gpu):
     grads = random_tree({"vector": (3,), "stack": (2, 3, 6)})
     updates, _ = once(omp.orthogonalize(), grads)
     np.testing.assert_array_equal(updates["vector"], grads["vector"])
-    assert distance(updates["stack"][1], reference.newton_schulz(grads["stack"][1])) < 1e-5
+    assert distance(
+        updates["stack"][1], reference.newton_schulz(grads["stack"][1])
+    ) < muon_tolerance(1e-5)
     updates, _ = once(omp.muon(adamw=optax.sgd(2.0), route={"stack": "muon"}), grads)
     np.testing.assert_array_equal(updates["vector"], -2 * grads["vector"])
 
@@ -171,16 +185,18 @@ def test_stacked_leaves_are_judged_by_what_is_left():
 
 @pytest.mark.parametrize("normuon", [False, True])
 @pytest.mark.parametrize(("parts", "edges"), [(2, [12]), ((16, 4, 4), [16, 20])])
-def test_split_pieces_step_as_matrices_of_their_own(parts, edges, normuon):
+def test_split_pieces_step_as_matrices_of_their_own(parts, edges, normuon, also_as_on_a_gpu):
     params = random_tree({"qkv": (6, 24)})
     gradients = stream(params, 2)
     whole = [np.split(np.asarray(tree["qkv"]), edges, 1) for tree in (params, *gradients)]
     expected = np.hstack([reference.muon(w, g, 0.5, normuon=normuon) for w, *g in zip(*whole)])
     options = dict(normuon=normuon, split={"qkv": parts})
-    assert distance(run(omp.muon(0.5, **options), params, gradients)[0], expected) < 2e-5
+    assert distance(run(omp.muon(0.5, **options), params, gradients)[0], expected) < muon_tolerance(
+        2e-5
+    )
     params, *gradients = jax.tree.map(jnp.transpose, [params, *gradients])
     actual, _ = run(omp.muon(0.5, kernel_order="out_in", **options), params, gradients)
-    assert distance(actual, expected.T) < 2e-5
+    assert distance(actual, expected.T) < muon_tolerance(2e-5)
 
 
 def test_sizes_of_pieces_may_count_heads_or_elements():
@@ -205,7 +221,7 @@ def test_cautious_and_masked_decay(mask):
     chex.assert_trees_all_close(actual, plain | {"a": plain["a"] - decay}, atol=1e-6)
 
 
-def test_with_eps_a_matrix_whose_gradient_fades_comes_to_rest():
+def test_with_eps_a_matrix_whose_gradient_fades_comes_to_rest(also_as_on_a_gpu):
     x = random_tree({"x": (4, 6)})["x"]
 
     def sizes(tx):
@@ -214,7 +230,7 @@ def test_with_eps_a_matrix_whose_gradient_fades_comes_to_rest():
         return np.abs(jax.lax.scan(step, tx.init(x), gradients)[1]).max((1, 2))
 
     with_eps, without = sizes(omp.muon(1.0, eps=1e-8)), sizes(omp.muon(1.0))
-    np.testing.assert_allclose(with_eps[:100], without[:100], rtol=1e-3)
+    np.testing.assert_allclose(with_eps[:100], without[:100], rtol=muon_tolerance(1e-3, 2e-2))
     assert with_eps[-1] < 0.01 < 0.3 < without[-1]
 
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import optax_mp as omp
-from tests.helpers import distance, once, random_tree
+from tests.helpers import distance, muon_tolerance, once, random_tree
 
 D, HEADS, SIZE, WIDE, VOCABULARY, LAYERS, EXPERTS = 64, 4, 16, 160, 5000, 3, 8
 
@@ -213,18 +213,22 @@ def test_init_refuses_with_the_paths_and_the_remedies_and_the_table_marks_them()
     assert "doubtful: a depthwise kernel" in str(omp.muon_routes(params, route))
 
 
-def test_a_leaf_named_weight_needs_its_order_and_then_steps_as_a_flax_kernel():
+def test_a_leaf_named_weight_needs_its_order_and_then_steps_as_a_flax_kernel(also_as_on_a_gpu):
     layer = eqx.nn.Linear(64, 1024, use_bias=False, key=jax.random.key(0))
     with pytest.raises(ValueError, match=r"'weight' is stored. Pass kernel_order='out_in'"):
         omp.muon().init(layer)
     updates, _ = once(omp.muon(kernel_order="out_in"), layer)
-    assert distance(updates.weight.T, once(omp.muon(), {"kernel": layer.weight.T})[0]) < 1e-4
+    assert distance(
+        updates.weight.T, once(omp.muon(), {"kernel": layer.weight.T})[0]
+    ) < muon_tolerance(1e-4)
 
 
-def test_layers_on_the_second_axis():
+def test_layers_on_the_second_axis(also_as_on_a_gpu):
     params = {"layers": random_tree({"up": (64, 6, 256), "down": (256, 6, 64)})}
     with pytest.raises(ValueError, match=r"lengths differ.*\(1,\)"):
         omp.muon(stacked={"layers": 1}).init(params)
     moved = functools.partial(jax.tree.map, lambda x: x.swapaxes(0, 1))
     updates, _ = once(omp.muon(stacked={"layers": (1,)}), params)
-    assert distance(moved(updates), once(omp.muon(stacked={"layers": 1}), moved(params))[0]) < 1e-4
+    assert distance(
+        moved(updates), once(omp.muon(stacked={"layers": 1}), moved(params))[0]
+    ) < muon_tolerance(1e-4)

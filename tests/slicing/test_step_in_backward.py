@@ -17,6 +17,7 @@ from jax import lax
 
 import optax_mp as omp
 from benchmarks.arithmetic import operations
+from optax_mp._core.platforms import simulated_platform
 from tests.helpers import (
     apply,
     assert_same_bits,
@@ -24,6 +25,7 @@ from tests.helpers import (
     distance,
     f16,
     f32,
+    muon_tolerance,
     random_tree,
     rounding_jit,
 )
@@ -136,7 +138,7 @@ OPTIMIZERS = {
 }
 
 
-def assert_same_run(both, start, steps=range(4)):
+def assert_same_run(both, start, steps=range(4), tolerance=2e-3):
     """Each step starts both from one state: a 16-bit model amplifies a last bit of a weight."""
     for index in steps:
         actual, expected = (fn(*start, TOKENS[index], np.inf if index == 1 else 1.0) for fn in both)
@@ -145,7 +147,9 @@ def assert_same_run(both, start, steps=range(4)):
         for x, y in zip(*(jax.tree.leaves((m, s[1])) for m, s in zip(moved, (actual, expected)))):
             # A remainder wraps around where its weight rounds the other way; `moved` has its value.
             is_remainder = x.dtype == jnp.int16
-            assert is_remainder or np.array_equal(x, y, equal_nan=True) or distance(x, y) < 2e-3
+            assert (
+                is_remainder or np.array_equal(x, y, equal_nan=True) or distance(x, y) < tolerance
+            )
         assert jax.tree.structure(actual) == jax.tree.structure(expected)
         for key, value in expected[2].items():
             np.testing.assert_allclose(actual[2][key], value, rtol=1e-3)
@@ -158,7 +162,12 @@ def test_each_optimizer_steps_layer_by_layer(name):
     start, both = omp.cast_and_init(tx, weights, bf16), both_steps(tx, omp.autocast(loss))
     assert [len(stacks_made(step, *start, TOKENS[0], 1.0)) for step in both] == [0, 2]
     assert len(backward_scans(both[0], *start, TOKENS[0], 1.0)) == count
-    assert_same_run(both, start)
+    assert_same_run(both, start, tolerance=muon_tolerance(2e-3) if name == "muon" else 2e-3)
+
+
+def test_muon_steps_layer_by_layer_in_a_gpus_float16():
+    with simulated_platform("gpu"):
+        test_each_optimizer_steps_layer_by_layer("muon")
 
 
 @settings(max_examples=3)
@@ -183,7 +192,9 @@ def test_any_model_with_any_optimizer(kind, name, checkpointed, cast, frozen):
 
 @pytest.mark.usual_codegen
 @pytest.mark.parametrize("kind", ["scanned", "unrolled"])
-def test_a_hundred_steps_in_float16_are_the_plain_ones_and_a_checkpoint_goes_both_ways(kind):
+def test_a_hundred_steps_in_float16_are_the_plain_ones_and_a_checkpoint_goes_both_ways(
+    kind, on_a_cpu
+):
     tx = wrap(
         omp.adamw(1e-3, moments="bfloat16"),
         loss_scale=omp.dynamic_loss_scale(256),

@@ -14,6 +14,7 @@ from tests.helpers import bf16
 from tests.train_step.test_train_step import KEY, SGD, TOKENS, deep, plain_tree
 
 GB = 10**9
+pytestmark = pytest.mark.usefixtures("on_a_cpu")
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ def deep():
     return loss, arguments, omp.train_step(loss, SGD, has_aux=True).plan(*arguments)
 
 
-def test_it_takes_only_what_a_budget_needs():
+def test_it_takes_only_what_a_budget_needs(on_a_cpu):
     loss, arguments, plain = deep()
     assert (plain.remedies, list(plain.tried)) == ((), [()])
     assert plain.resident_bytes == omp.memory_report(SGD, arguments[0]).total
@@ -162,7 +162,7 @@ def test_the_plans_code_makes_the_same_step():
     assert distance(names["step"](*start, *batch), expected) == 0
 
 
-def test_what_cannot_fit_is_refused_with_a_mode_that_would():
+def test_what_cannot_fit_is_refused_with_a_mode_that_would(on_a_cpu):
     arguments = deep()[1]
     adam, count = omp.mixed_precision(omp.adamw(1e-3)), WORDS * WIDTH + 48 * WIDTH**2
     state = jax.eval_shape(adam.init, arguments[0])
