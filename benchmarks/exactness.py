@@ -155,7 +155,10 @@ class Checks(NamedTuple):
             )
 
     def state_on_the_host(self) -> None:
-        tx, params = _wrapped(MODES["remainder, accumulate=2"]), jnp.ones(8, jnp.bfloat16)
+        tx, params = (
+            _wrapped(Mode("full", _adamw(), 0, {"accumulate": 2})),
+            jnp.ones(8, jnp.bfloat16),
+        )
         state = _run(tx, params, [params])[-1][1]
         host = jax.device_put(state, params.sharding.with_memory_kind("pinned_host"))
         self.require(
