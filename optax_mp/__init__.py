@@ -39,6 +39,7 @@ from optax_mp._reports.precision import PrecisionReport, precision_report
 from optax_mp._reports.ranges import RangeReport, range_report
 from optax_mp._reports.rounding.report import rounding_report
 from optax_mp._reports.rounding.result import RoundingReport
+from optax_mp._saving.transform import save_matmuls
 from optax_mp._state.carry_over import carry_over
 from optax_mp._state.gradients import value_and_grad
 from optax_mp._state.reading import inner_state
@@ -112,6 +113,7 @@ __all__ = [
     "precision_report",
     "range_report",
     "rounding_report",
+    "save_matmuls",
     "scale_by_adam",
     "scale_by_muon",
     "scale_gradient",

@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks import cudnn_stand_ins
 from optax_mp._core.platforms import simulated_platform
 
 settings.register_profile(
@@ -57,6 +58,13 @@ def on_a_cpu():
 
 
 @pytest.fixture
+def cudnn(on_a_cpu):
+    """A reference behind JAX's own interface to cuDNN, which "auto" takes for an H100's."""
+    with cudnn_stand_ins.computing_on_a_cpu(), simulated_platform("gpu"):
+        yield
+
+
+@pytest.fixture
 def three_bands(monkeypatch):
     """Each band of an attention is a program. A first, a middle and a last one show all."""
-    monkeypatch.setattr("optax_mp._blockwise.attentions._BANDS", 3)
+    monkeypatch.setattr("optax_mp._fusion.plans._BANDS", 3)

@@ -19,6 +19,7 @@ from benchmarks.accelerators import (
     numerics,
     offload,
     plot,
+    speed,
     steps,
     zoo,
 )
@@ -41,6 +42,7 @@ PARTS = {
     "zoo-targets": zoo.targets,
     "head": blocks.sharded_head,
     "budgets": budgets.plans,
+    "speed": speed.steps,
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,

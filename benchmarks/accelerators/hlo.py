@@ -77,6 +77,8 @@ class Cost(NamedTuple):
     traffic: int = 0
     kernels: int = 0
     exchanged: int = 0  # for each collective, its operands or its results, whichever are larger
+    operations: int = 0  # of cuBLAS's matmuls that have no batch axes
+    in_float8: int = 0  # the same, for those in float8
 
 
 class Program:
@@ -138,7 +140,26 @@ class Program:
         untouched = 0
         if opcode in ("fusion", "fusion-start"):
             untouched = _untouched(self.computations[instruction.called("calls")[0]])
-        return Cost(_in_memory(read) + _in_memory(written) - untouched, 1)
+        traffic = _in_memory(read) + _in_memory(written) - untouched
+        return Cost(traffic, 1, 0, *self._operations(instruction, body))
+
+    def _operations(
+        self, instruction: Instruction, body: dict[str, Instruction]
+    ) -> tuple[int, int]:
+        if instruction.opcode in ("fusion", "fusion-start"):  # a matmul may read a slice in place
+            inner = self.computations[instruction.called("calls")[0]]
+            every, in_float8 = zip(*(self._operations(x, inner) for x in inner.values()))
+            return sum(every), sum(in_float8)
+        if (
+            "__cublas" not in instruction.attributes
+            or '"lhs_batch_dimensions":["' in instruction.text
+        ):
+            return 0, 0
+        # The three matrices have each side twice.
+        shapes = [*(body[x].shape for x in instruction.operands[:2]), instruction.shape]
+        sizes = (_ARRAY.search(x)[3].split(",") for x in shapes)
+        count = 2 * math.isqrt(math.prod(int(side) for x in sizes for side in x if side))
+        return count, count * ("matmul$f8" in instruction.attributes)
 
     def _trips(self, loop: Instruction) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):

@@ -80,7 +80,11 @@ class Sides:
 
     def _needs(self, spot: Spot) -> list[Spot]:
         is_large = spot.value.size >= self._frame.queries.size * self._frame.keys.size
-        is_made = is_large and (spot.queries or spot.keys) and spot not in self._fixed
+        # A small one that is only broadcast is opened too, to show along which axes it repeats.
+        is_a_view = spot.value.name in ("broadcast_in_dim", "transpose")
+        is_made = (
+            (is_large or is_a_view) and (spot.queries or spot.keys) and spot not in self._fixed
+        )
         self._operands[spot] = spot.operands() if is_made else None
         return self._operands[spot] or []
 

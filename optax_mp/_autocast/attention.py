@@ -1,4 +1,7 @@
-"""An attention's keys are centred before they are rounded, on those that every query sees."""
+"""Attentions under an autocast: the fused kernel, and the centring of keys.
+
+Keys are centred before they are rounded, on those that every query sees.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +12,13 @@ from optax_mp._attention.diagonals import Diagonals
 from optax_mp._attention.frames import Frame
 from optax_mp._attention.recognition import Scores
 from optax_mp._attention.terms import Terms
-from optax_mp._autocast import uses
+from optax_mp._autocast import survey, uses
 from optax_mp._autocast.patterns import Patterns
+from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Uses
+from optax_mp._core.warn import warn
+from optax_mp._fusion import rewrite, support
 from optax_mp._programs import jaxprs, precision
 from optax_mp._programs.graph import Call, Node
 from optax_mp._programs.running import Task, rewritten
@@ -96,6 +102,20 @@ def with_masked_keys_centred(traced: Traced, call: Survey) -> Traced:
     if schedule is None:
         return traced
     return traced._replace(program=jaxprs.traced_like(traced.program, schedule))
+
+
+def fused(traced: Traced, policy: Policy) -> Traced:
+    if (kernel := support.here(policy.kernel, traced.inputs)) is None:
+        return traced
+    patterns = [x for x in (policy.keep, policy.lower) if not x.is_empty]
+    matmuls = survey.of_function(traced).matmuls if patterns else []
+    if any(x.match_only_the_number(matmul) for x in patterns for matmul in matmuls):
+        warn(
+            "autocast fuses no attention, as keep= or lower= names a matmul by its number, which a "
+            "kernel would change. Name it by a jax.named_scope instead."
+        )
+        return traced
+    return traced._replace(program=rewrite.fused(traced.program, kernel))
 
 
 def fused_but_kept(call: Survey, keep: Patterns) -> frozenset[str]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from optax_mp._autocast import attention, derivatives, matmuls, plan, rules, survey
+from optax_mp._autocast import attention, derivatives, float8, labels, matmuls, plan, rules, survey
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.recompute import Saving
@@ -21,7 +22,7 @@ from optax_mp._autocast.values import Values, cast, dtype_if_16_bits
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.jaxprs import Atom, Equation, Program
-from optax_mp._programs.precision import kept_attentions, lowered_to
+from optax_mp._programs.precision import kept_attentions, lowered_to, wanted_multiple
 from optax_mp._programs.tracing import Traced, tracing
 
 # JAX knows a compiled program by its identity. With the same rewritten program each time, a `jit`
@@ -50,12 +51,18 @@ class Interpreter:
         """The float32 program of the call, and its graph."""
         dtype = self.policy.arithmetic.dtype
         rounds = dtype != jnp.float32 and not rounds_nothing.value
+        multiple = float8.MULTIPLE if self.policy.arithmetic.in_float8 else 1
         with contextlib.ExitStack() as stack:
 
             def trace(kept: frozenset[str]) -> tuple[Traced, Survey]:
                 stack.close()
-                with lowered_to(dtype if rounds else None), kept_attentions(kept):
+                with (
+                    lowered_to(dtype if rounds else None),
+                    kept_attentions(kept),
+                    wanted_multiple(multiple),
+                ):
                     traced = stack.enter_context(tracing(fn, args, kwargs, upcast=True))
+                    traced = attention.fused(traced, self.policy) if rounds else traced
                 return traced, survey.of_function(traced)
 
             traced, call = trace(frozenset())
@@ -190,6 +197,8 @@ def _replace_elements(step: _Step) -> list[Any]:
 
 def _look_up(step: _Step) -> list[Any]:
     """A gather with float32's derivative. A TPU would copy a whole table to read it in float32."""
+    if labels.picks_one_of_each_row(step.equation):
+        return [labels.picked(step.equation, *step.as_traced())]
     equation, (exact,) = step.equation, _as_traced(step)
     operands = list(map(step.values.stored, equation.invars))
     fill = equation.params["fill_value"]
@@ -208,7 +217,9 @@ def _matmul(step: _Step) -> list[Any]:
         if rule in rules.UNCHANGED:
             return _as_traced(step)
         if rule in rules.IN_FLOAT32:
-            result = matmuls.in_float32(equation, step.as_traced())
+            # A GPU takes HIGH for TF32, as it does the default.
+            precision = lax.Precision.HIGH if rule is rules.Rule.STEM else lax.Precision.HIGHEST
+            result = matmuls.in_float32(equation, step.as_traced(), precision)
         else:
             result = step.interpreter.lowered(equation, step.compact(), step.planned)
     asked_for = jaxprs.dtype_of(equation.outvars[0])

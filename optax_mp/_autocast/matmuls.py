@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,14 @@ def _cast(operands: Sequence[Any], dtype: Any) -> list[Any]:
     return [*(lax.convert_element_type(x, dtype) for x in operands[:2]), *operands[2:]]
 
 
-def in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Array:
+def in_float32(
+    equation: Equation, operands: Sequence[Any], precision: lax.Precision = lax.Precision.HIGHEST
+) -> jax.Array:
     """Without `HIGHEST`, a GPU would round the operands to TF32, and a TPU to bfloat16."""
     return jaxprs.bind(
         equation,
         _cast(operands, jnp.float32),
-        precision=(lax.Precision.HIGHEST, lax.Precision.HIGHEST),
+        precision=(precision, precision),
         preferred_element_type=np.dtype(jnp.float32),
     )[0]
 
@@ -109,27 +111,9 @@ def _reduced_in_float32(equation: Equation, operands: Sequence[Any]) -> jax.Arra
     return matmul(*operands)
 
 
-class Treatment(NamedTuple):
-    float32_result: bool
-    takes_float8: bool
-
-
-TREATMENTS = {
-    Rule.LAYER: Treatment(float32_result=False, takes_float8=True),
-    Rule.LOWER: Treatment(float32_result=False, takes_float8=True),
-    Rule.DISPATCH: Treatment(float32_result=False, takes_float8=False),
-    Rule.QUERY_OR_KEY: Treatment(float32_result=True, takes_float8=True),
-    Rule.LAST: Treatment(float32_result=True, takes_float8=True),
-    Rule.VECTOR: Treatment(float32_result=True, takes_float8=False),
-    Rule.CHOICE: Treatment(float32_result=True, takes_float8=False),
-    Rule.SAME_OPERANDS: Treatment(float32_result=True, takes_float8=False),
-    Rule.ONE_HOT: Treatment(float32_result=True, takes_float8=False),
-}
-
-
 def _rounded(equation: Equation, operands: Sequence[Any], rule: Rule, how: Arithmetic) -> jax.Array:
-    operands, (float32_result, takes_float8) = _cast(operands, how.dtype), TREATMENTS[rule]
-    if how.in_float8 and takes_float8 and float8.suits(equation):
+    operands, float32_result = _cast(operands, how.dtype), rule not in rules.STORED_IN_16_BITS
+    if how.in_float8 and rule in rules.IN_FLOAT8 and not float8.obstacle(equation):
         return float8.run(equation, operands[0], operands[1], how.reduces_in_float32)
     if how.reduces_in_float32:
         result = _reduced_in_float32(equation, operands)

@@ -39,6 +39,10 @@ class Patterns(NamedTuple):
     def match(self, matmul: Matmul) -> bool:
         return not self.is_empty and any(self.match_name(x) for x in matmul.names() if x)
 
+    def match_only_the_number(self, matmul: Matmul) -> bool:
+        *others, number = matmul.names()
+        return bool(number) and self.match_name(number) and not any(map(self.match_name, others))
+
     def refuse_unmatched(self, matmuls: Sequence[Matmul]) -> None:
         if not self.expressions:
             return

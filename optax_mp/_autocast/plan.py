@@ -4,6 +4,7 @@ A plan is hashable, and two calls of one program that are treated alike have equ
 layer that is called forty times is rewritten once.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from optax_mp._autocast import (
     attention,
+    float8,
     origins,
     preserved,
     primitives,
@@ -174,6 +176,21 @@ def _warn_of_constant_weights(decided: dict[Matmul, Rule]) -> None:
         )
 
 
+def _warn_of_little_float8(decided: dict[Matmul, Rule]) -> None:
+    left_out: collections.Counter[str] = collections.Counter()
+    for matmul, rule in decided.items():
+        by_its_rule = None if rule in rules.IN_FLOAT8 else f"falls under the rule {rule.value!r}"
+        if reason := float8.obstacle(matmul.equation) or by_its_rule:
+            left_out[reason] += matmul.operations
+    total = sum(x.operations for x in decided)
+    if isinstance(total, int) and 3 * left_out.total() > total:
+        warn(
+            f"products='float8' leaves {left_out.total() / total:.0%} of the matmuls' arithmetic "
+            f"in 16 bits or more. The largest part {left_out.most_common(1)[0][0]}. "
+            "precision_report lists them all."
+        )
+
+
 def _refuse_a_wide_bias_for_cudnn(call: Survey) -> None:
     for node in (x for x in call.walk() if x.name == "dot_product_attention_fwd_wrapper"):
         query, _, _, bias = node.operands[:4]
@@ -191,6 +208,8 @@ def for_function(call: Survey, arguments: Sequence[Any], policy: Policy) -> Plan
     planner = _planner(call, uses.of_function(call), policy)
     if policy.arithmetic.dtype != np.float32:
         _warn_of_constant_weights(planner.decided)
+    if policy.arithmetic.in_float8:
+        _warn_of_little_float8(planner.decided)
     if policy.preserve_dtypes:
         planner.held = preserved.held_in_16_bits(call, arguments)
     return planner.plan(call)

@@ -12,6 +12,7 @@ from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Use, Uses, go_only_into
 from optax_mp._core.dtypes import SIXTEEN_BITS
+from optax_mp._fusion.support import Kernel
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
 from optax_mp._programs.precision import KEPT_SCOPE, has_open_precision
@@ -36,6 +37,7 @@ class Policy(NamedTuple):
     lower: Patterns
     preserve_dtypes: bool
     recompute: bool
+    kernel: Kernel | None
     named: bool = False  # for `rounding_report`: whether a decision carries its matmul's names
 
 
@@ -48,6 +50,7 @@ class Rule(enum.StrEnum):
     KEEP = "keep"
     LOWER = "lower"
     SAME_OPERANDS = "same operands"
+    STEM = "stem"
     THIN = "thin"
     ILL_CONDITIONED = "angle or solve"
     DISPATCH = "dispatch"
@@ -61,8 +64,17 @@ class Rule(enum.StrEnum):
 
 
 UNCHANGED = {Rule.NOT_ENTERED, Rule.AS_WRITTEN}
-IN_FLOAT32 = {Rule.KEEP_FLOAT32, Rule.KEEP, Rule.THIN, Rule.ILL_CONDITIONED, Rule.CONSTANT}
+IN_FLOAT32 = {
+    Rule.KEEP_FLOAT32,
+    Rule.KEEP,
+    Rule.STEM,
+    Rule.THIN,
+    Rule.ILL_CONDITIONED,
+    Rule.CONSTANT,
+}
 LOWERED = set(Rule) - UNCHANGED - IN_FLOAT32
+IN_FLOAT8 = {Rule.LAYER, Rule.LOWER, Rule.QUERY_OR_KEY, Rule.LAST}
+STORED_IN_16_BITS = {Rule.LAYER, Rule.LOWER, Rule.DISPATCH}
 
 
 def _is_as_written(matmul: Matmul) -> bool:
@@ -96,6 +108,15 @@ def _is_thin(matmul: Matmul) -> bool:
     return is_small(terms) or (is_small(rows) and is_small(columns))
 
 
+def _is_a_stem(matmul: Matmul, uses: Uses) -> bool:
+    """A learned convolution of few channels, with enough taps to average its roundings out."""
+    if not is_convolution(matmul.equation) or not _is_thin(matmul):
+        return False
+    is_learned = all(map(is_variable, matmul.operands))
+    has_many_taps = not is_small(jaxprs.sides(matmul.equation).terms)
+    return is_learned and has_many_taps and matmul.result not in uses[Use.ILL_CONDITIONED]
+
+
 def _is_one_hot(matmul: Matmul) -> bool:
     sources = {x.origin.source for x in matmul.operands}
     is_dot = jaxprs.name(matmul.equation) == "dot_general"
@@ -124,6 +145,7 @@ def decide(
         Rule.KEEP_FLOAT32: _is_kept_by_scope,
         Rule.KEEP: policy.keep.match,
         Rule.LOWER: policy.lower.match,
+        Rule.STEM: lambda matmul: _is_a_stem(matmul, uses),
         Rule.THIN: _is_thin,
         Rule.ILL_CONDITIONED: lambda matmul: matmul.result in uses[Use.ILL_CONDITIONED],
         Rule.ONE_HOT: _is_one_hot,

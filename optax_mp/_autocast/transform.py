@@ -11,6 +11,7 @@ from optax_mp._autocast.interpreter import Interpreter
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.rules import Arithmetic, Policy
 from optax_mp._core import checks
+from optax_mp._fusion import support
 from optax_mp._programs import jaxprs
 from optax_mp._programs.precision import KEPT_SCOPE
 from optax_mp._programs.wrappers import wrapped
@@ -26,6 +27,7 @@ def autocast(
     fn: Callable[P, T],
     dtype: jax.typing.DTypeLike = jnp.bfloat16,
     *,
+    attention: Callable | str | None = None,
     products: str | None = None,
     keep: checks.Keep = None,
     lower: checks.Keep = None,
@@ -42,6 +44,10 @@ def autocast(
     Args:
         fn: A function of arrays, of trees with other leaves too, or of NNX objects; or a module.
         dtype: bfloat16, float16, or float32 to round nothing.
+        attention: A fused kernel for the attentions, which then have first derivatives in reverse
+            mode only. "auto" is cuDNN wherever that is known to work, and otherwise XLA. "cudnn"
+            insists. A function takes those arguments of `jax.nn.dot_product_attention` that are
+            needed, and may decline by raising `NotImplementedError`. None is XLA.
         products: "float8" runs large matmuls in float8, for reverse-mode derivatives.
         keep: The matmuls and convolutions that stay in float32: a regular expression, several, or
             a function of a name. Each is searched in the path of the weight, in the named scopes,
@@ -94,6 +100,7 @@ def autocast(
         Patterns.of("lower", lower),
         preserve_dtypes,
         recompute,
+        support.checked(attention),
     )
     return wrapped(fn, Interpreter(policy))
 

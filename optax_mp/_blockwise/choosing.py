@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from optax_mp._blockwise.blocks import block_count
 from optax_mp._blockwise.options import Options, Rows
 from optax_mp._blockwise.stretches import plain_matmuls
 from optax_mp._core.dtypes import is_floating
 from optax_mp._programs import costs
 from optax_mp._programs.graph import Node, Value, in_order
+from optax_mp._slicing.blocks import block_count
 from optax_mp._slicing.piece import Piece, Slice, Step
 
 _RUNS_OF_A_MATMUL = 4  # forward, again for the derivative, and once for each operand's gradient

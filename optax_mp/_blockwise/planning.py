@@ -3,20 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optax_mp._blockwise import attentions, choosing, offloading, stretches
-from optax_mp._blockwise.attentions import Attention
+from optax_mp._blockwise import choosing, offloading, stretches
 from optax_mp._blockwise.choosing import Exit, Loop
 from optax_mp._blockwise.options import Options
 from optax_mp._blockwise.stretches import Stretch
+from optax_mp._fusion.plans import Attention, Finder
+from optax_mp._fusion.support import Kernel
 from optax_mp._programs import calls, costs, jaxprs
 from optax_mp._programs.graph import Call, Node, Value
 
 _RAISE = "To be told no more, raise max_bytes."
-_NO_ATTENTION = (
-    "blockwise got attention=, but finds no attention: a matmul, a softmax over the keys, and a "
-    "matmul with the values. It can't see into a custom derivative, a kernel or an autocast, so "
-    "put autocast around blockwise."
-)
 _NO_CHECKPOINT = (
     "blockwise got offload=True, but finds no layer to offload. Put jax.checkpoint around each."
 )
@@ -86,26 +82,14 @@ def _why_stuck(node: Node) -> str:
 
 
 class Planner:
-    def __init__(self, whole: Call, max_bytes: float, wants_kernel: bool, offload: bool) -> None:
+    def __init__(self, whole: Call, max_bytes: float, kernel: Kernel | None, offload: bool) -> None:
         self._max_bytes, self._activations, self._offload = max_bytes, _activations(whole), offload
-        self._finder = attentions.Finder(max_bytes, wants_kernel)
-        self._wants_kernel, self._has_attention = wants_kernel, False
-
-    def _attentions(self, call: Call) -> tuple[list[Attention], list[str]]:
-        found, warnings = [], []
-        for matmul, plan in self._finder.in_call(call):
-            self._has_attention = True
-            found += [plan] if isinstance(plan, Attention) else []
-            reason = plan.terms if isinstance(plan, Attention) else plan
-            if self._wants_kernel and isinstance(reason, str):
-                warnings.append(attentions.in_xla(matmul, reason))
-        return found, warnings
+        self._finder = Finder(max_bytes, kernel)
 
     def whole(self, call: Call) -> Plan:
         """The plan for the user's function."""
         plan = self.plan(call)
-        if self._wants_kernel and not self._has_attention:
-            plan.warnings.append(_NO_ATTENTION)
+        plan.warnings.extend(self._finder.warnings())
         if self._offload and not any(x.offloaded for x in plan.walk()):
             plan.warnings.append(_NO_CHECKPOINT)
         return plan
@@ -133,7 +117,7 @@ class Planner:
 
     def plan(self, call: Call) -> Plan:
         exits: dict[Node, Exit] = {}
-        own, warnings = self._attentions(call)
+        own, warnings = list(self._finder.in_call(call)), []
         for stretch in stretches.find(call, self._max_bytes, {x for y in own for x in y.matmuls}):
             found = self._exits(stretch, call)
             if isinstance(found, dict):

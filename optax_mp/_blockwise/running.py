@@ -1,22 +1,21 @@
 """Running a program as its plan says."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optax_mp._attention.terms import Terms
-from optax_mp._blockwise import bands, kernels, offloading
-from optax_mp._blockwise.attentions import Attention, in_xla
-from optax_mp._blockwise.blocks import Blocks
+from optax_mp._blockwise import offloading
 from optax_mp._blockwise.choosing import Loop
 from optax_mp._blockwise.planning import Plan
-from optax_mp._core.warn import warn
+from optax_mp._fusion import rewrite
+from optax_mp._fusion.support import Kernel
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
 from optax_mp._programs.running import Schedule, Task, task_of_call
+from optax_mp._slicing.blocks import Blocks
 from optax_mp._slicing.piece import Step
 
 
@@ -63,31 +62,9 @@ def _tasks_of(loop: Loop) -> Iterator[Task]:
     yield Task([x.value for x in loop.piece.reads], results, functools.partial(_run_loop, loop))
 
 
-def _task_of_attention(plan: Attention, kernel: Callable | None) -> Task:
-    of_kernel = plan.terms.sides.leaves if isinstance(plan.terms, Terms) else []
-    leaves = list(dict.fromkeys([*plan.sides.leaves, *of_kernel]))
-
-    def attend(arrays: list[Any], given: dict[Value, Any]) -> jax.Array:
-        if kernel and isinstance(plan.terms, Terms):
-            try:
-                return kernels.attend(plan, kernel, arrays, given)
-            except NotImplementedError as reason:
-                warn(in_xla(plan.scores.matmul, str(reason).rstrip(".") or "that declines it"))
-        return bands.attend(plan, arrays, [given[x] for x in plan.sides.leaves])
-
-    def run(operands: list[Any]) -> list[Any]:
-        with jaxprs.on_its_mesh(plan.scores.matmul.equation):
-            mixed = attend(plan.frame.taken(operands[:3]), dict(zip(leaves, operands[3:])))
-            return [plan.frame.restored(mixed, 3)]
-
-    return Task(
-        [*(x.value for x in plan.frame.operands[:3]), *leaves], plan.mixing.matmul.results, run
-    )
-
-
-def schedule(plan: Plan, kernel: Callable | None) -> Schedule:
+def schedule(plan: Plan, kernel: Kernel | None) -> Schedule:
     tasks = [task for loop in plan.loops for task in _tasks_of(loop)]
-    tasks += [_task_of_attention(x, kernel) for x in plan.attentions]
+    tasks += [rewrite.task_of(x, kernel) for x in plan.attentions]
     for node, plans in plan.inner.items():
         bodies = [schedule(x, kernel) for x in plans]
         if inputs := plan.offloaded.get(node):
@@ -98,7 +75,7 @@ def schedule(plan: Plan, kernel: Callable | None) -> Schedule:
     return Schedule(plan.call, tasks)
 
 
-def run(plan: Plan, inputs: list[Any], kernel: Callable | None) -> list[Any]:
+def run(plan: Plan, inputs: list[Any], kernel: Kernel | None) -> list[Any]:
     if plan.changes_nothing:
         return jaxprs.evaluate(plan.call.program, inputs)
     return schedule(plan, kernel)(*inputs)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from optax_mp._blockwise import cudnn, running
+from optax_mp._blockwise import running
 from optax_mp._blockwise.planning import Planner
 from optax_mp._core import checks
 from optax_mp._core.warn import warn
+from optax_mp._fusion import support
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Call
 from optax_mp._programs.tracing import tracing
@@ -21,17 +22,6 @@ def _inlined(equation: jaxprs.Equation) -> jaxprs.Program | None:
     if jaxprs.is_of_jax(equation, "logsumexp"):
         return jaxprs.inner_programs(equation)[0]
     return jaxprs.program_outside_kernels(equation)
-
-
-def _checked_kernel(attention: Callable | str | None) -> Callable | None:
-    if attention is None or callable(attention):
-        return attention
-    if isinstance(attention, str) and attention == "cudnn":
-        return cudnn.attention
-    raise ValueError(
-        "attention must be None, 'cudnn' or a function like jax.nn.dot_product_attention, but got "
-        f"{attention!r}."
-    )
 
 
 def blockwise(
@@ -56,9 +46,7 @@ def blockwise(
             takes: arrays, trees with other leaves too, or NNX objects.
         max_bytes: The size of a block of the largest array on one device, in the dtype that `fn`
             gives it. A stretch holds a few such arrays at once. Larger blocks are faster.
-        attention: A kernel for every attention: "cudnn", or a function that takes the arguments of
-            `jax.nn.dot_product_attention`. It gets only those that are needed, and may decline by
-            raising `NotImplementedError`. What it can't do runs in XLA, with a warning.
+        attention: A kernel for the attentions, as for `autocast`.
         offload: Whether the input of each `jax.checkpoint`ed layer waits for the backward pass in
             the host's memory.
 
@@ -78,16 +66,17 @@ def blockwise(
     if isinstance(max_bytes, bool):
         raise TypeError(f"max_bytes must be a number, such as 2**28, but got {max_bytes}.")
     limit = float(checks.number("max_bytes", max_bytes, lambda x: x > 0, "positive, such as 2**28"))
-    kernel = _checked_kernel(attention)
+    kernel = support.checked(attention)
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, but got {offload!r}.")
 
     def run(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         with tracing(fn, args, kwargs, upcast=False) as traced:
             call = Call(traced.program, inlines=_inlined)
-            plan = Planner(call, limit, kernel is not None, offload).whole(call)
+            own = support.here(kernel, traced.inputs)
+            plan = Planner(call, limit, own, offload).whole(call)
             for warning in plan.warnings:
                 warn(warning)
-            return traced.finish(running.run(plan, traced.inputs, kernel))
+            return traced.finish(running.run(plan, traced.inputs, own))
 
     return wrapped(fn, run)

@@ -3,7 +3,7 @@ programs for accelerators are compiled and exported on CPU hosts too.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,38 @@ simulated_platform = jax.make_user_context("cpu")
 # the optimizer, which has no branch around it and keeps a leaf's axes apart, and so can be sliced.
 in_slices = jax.make_user_context(False)
 
+
+class Target(NamedTuple):
+    """What `train_step` knows of its devices, and of the mesh axes along which its batch lies."""
+
+    platform: str | None = None
+    batch_axes: tuple[str, ...] = ()
+
+
+target = jax.make_user_context(Target())
+
 # Options for `jax.jit`. Without both, a CPU's compiler drops the rounding of a matmul's result.
 KEEP_ROUNDINGS = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 # There, some layouts of a bfloat16 matmul with a float32 result fail when they run.
 CPU_LACKS_WIDENING_MATMULS = jax.__version_info__ < (0, 12, 1)
+
+
+def default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def traced_for(inputs: Any) -> str:
+    """The platform, for the one choice that can't wait: JAX asks for cuDNN while it traces."""
+    if simulated_platform.value != "cpu":
+        return simulated_platform.value
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += (x.aval.sharding.mesh for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array))
+    devices = (x.abstract_device for x in meshes)
+    platform = (
+        target.value.platform or (next(filter(None, devices), None) or default_device()).platform
+    )
+    return "gpu" if platform == "cuda" else platform
 
 
 def by_platform(

@@ -18,7 +18,7 @@ OPERATIONS_A_SECOND = 1e15
 LARGE_BYTES = 2**28  # on a device; a smaller array is not worth cutting
 
 
-def _mesh(value: Value) -> Any:
+def mesh_of(value: Value) -> Any:
     mesh = value.aval.sharding.mesh
     return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
 
@@ -26,12 +26,14 @@ def _mesh(value: Value) -> Any:
 def devices_along(value: Value, axis: int) -> int:
     """Into how many parts its type cuts that axis, as it does on Explicit axes."""
     names = value.aval.sharding.spec[axis] or ()
-    return math.prod(_mesh(value).shape[x] for x in ([names] if isinstance(names, str) else names))
+    return math.prod(
+        mesh_of(value).shape[x] for x in ([names] if isinstance(names, str) else names)
+    )
 
 
 def unseen_devices(value: Value) -> int:
     """Those of the mesh's Auto axes, over which only the compiler knows how it is sharded."""
-    mesh = _mesh(value)
+    mesh = mesh_of(value)
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 

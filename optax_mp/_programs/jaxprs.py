@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.ad_checkpoint
 import numpy as np
 from jax.extend import core, source_info_util
 from jax.interpreters import ad
@@ -88,6 +89,14 @@ def draws_by_index(random_bits: Equation) -> bool:
     """Whether each of its elements is a hash of its index, which each equation says for itself."""
     with random_bits.ctx.manager:
         return jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+
+
+def is_under_vmap() -> bool:
+    """Whether what is being traced will be mapped, by a `vmap` at any distance."""
+    with core.take_current_trace() as trace:
+        while trace is not None and type(trace).__name__ != "BatchTrace":
+            trace = getattr(trace, "parent_trace", None)
+    return trace is not None
 
 
 def bind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -272,6 +281,16 @@ def call_kind(equation: Equation) -> str | None:
         len(equation.invars)
     ]
     return kind if takes_all_operands else None
+
+
+def is_kernel(primitive: str) -> bool:
+    """Whether it is a fused kernel's forward call, whose arithmetic can't be seen."""
+    return primitive in ("pallas_call", "ffi_call") or "attention_fwd" in primitive
+
+
+def is_offloaded(verdict: Any) -> bool:
+    """Whether a checkpoint's policy sends a value to other memory."""
+    return isinstance(verdict, jax.ad_checkpoint.Offloadable)
 
 
 def has_matmuls(program: Program) -> bool:

@@ -13,11 +13,15 @@ KEYS_NAME = "keys of an attention"
 # An operand that is rounded for a kernel is named by this and its attention's label. It stands in
 # the place of the matmul that would have read it, so that `keep=` can be matched against it.
 FUSED_NAME = "operand of the fused attention "
+# The names of a float8 matmul's scales, and the start of that of its result before they apply.
+FLOAT8_SCALE, FLOAT8_RESULT = "float8 scale", "float8 result"
 
 # While an autocast traces its function: the dtype that it will round to, and the labels of the
 # attentions that it keeps in float32.
 lowered_to = jax.make_user_context(None)
 kept_attentions = jax.make_user_context(frozenset[str]())
+# And the number of rows that its matmuls would like each side to be a multiple of.
+wanted_multiple = jax.make_user_context(1)
 
 
 def has_open_precision(matmul: Equation) -> bool:

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_mp._core import equinox, nnx
 from optax_mp._core.dtypes import is_traced
+from optax_mp._core.platforms import Target, default_device
 from optax_mp._core.trees import PyTree
 from optax_mp._programs.tracing import is_array
 
@@ -74,11 +75,6 @@ def _type(shape: tuple, dtype: Any, is_weak: bool, sharding: Any) -> jax.ShapeDt
     return jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=sharding)
 
 
-def _default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
 def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """What has no place of its own yet, such as a fresh count, will lie on all devices."""
     shardings = [
@@ -86,7 +82,7 @@ def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     ]
     placed = [x for x in shardings if x is not None]
     mesh = next((x.mesh for x in placed if isinstance(x, NamedSharding)), None)
-    default: Any = jax.sharding.make_single_device_sharding(_default_device())
+    default: Any = jax.sharding.make_single_device_sharding(default_device())
     if mesh is not None or not (mesh := jax.sharding.get_mesh()).empty:
         default = NamedSharding(mesh, PartitionSpec())
     elif placed:
@@ -121,6 +117,13 @@ class Signature(NamedTuple):
     @property
     def devices(self) -> set[jax.Device]:
         return {device for x in self.types for device in x.sharding.device_set}
+
+    @property
+    def target(self) -> Target:
+        """The batch is taken to be the last argument that is cut along its first axis."""
+        specs = (getattr(x.sharding, "spec", ()) for x in reversed(self.types[self.carried :]))
+        axes = next((x[0] for x in specs if x and x[0]), ())
+        return Target(next(iter(self.devices)).platform, (axes,) if isinstance(axes, str) else axes)
 
 
 def elements_on_a_device(x: jax.ShapeDtypeStruct) -> int:

@@ -26,6 +26,7 @@ _MODES = {
 }
 _LEAST_TEMPORARIES = 0.15  # bytes a parameter, with every remedy and a short batch
 _SHARES = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+_RESERVE = 0.1  # of a pool
 _NOTICEABLE = 0.02  # of a pool, for what the step can't use of it
 
 
@@ -52,12 +53,18 @@ class Budget(NamedTuple):
 
     Attributes:
         pool: The pool that sets `bytes`, if it is not `max_memory` that does.
+        reserve: What is left free for the user's other work, unless the step can't do without it.
     """
 
     bytes: float
     pinned_bytes: float = math.inf
     pool: Pool | None = None
     is_jaxs_share: bool = False
+    reserve: float = 0
+
+    @property
+    def bytes_for_speed(self) -> float:
+        return self.bytes - self.reserve
 
     @classmethod
     def of(cls, max_memory: float | None, signature: Signature, arrays: Sequence[Any]) -> "Budget":
@@ -80,7 +87,9 @@ class Budget(NamedTuple):
         if not usable or (max_memory or math.inf) <= least:
             return cls(max_memory or math.inf, pinned)
         is_jaxs_share = devices[0].platform == "gpu" and os.environ.keys().isdisjoint(_SHARES)
-        return cls(least, pinned, usable[min(usable)], is_jaxs_share)
+        pool = usable[min(usable)]
+        reserve = 0 if max_memory else agreed(_RESERVE * pool.limit, max)
+        return cls(least, pinned, pool, is_jaxs_share, reserve)
 
     def _smaller_state(self, signature: Signature, peak: float | None) -> str:
         resident, params = signature.resident_bytes, signature.tree(signature.types)[0]

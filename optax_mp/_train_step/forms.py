@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,15 +16,23 @@ from optax_mp._blockwise.transform import blockwise
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree, by_path, map_named
 from optax_mp._in_backward.transform import step_in_backward
-from optax_mp._programs import costs
+from optax_mp._programs import costs, jaxprs
 from optax_mp._programs.graph import Call
+from optax_mp._saving.choosing import Choice
+from optax_mp._saving.transform import saving
 from optax_mp._state.gradients import value_and_grad
 from optax_mp._train_step import checkpoints
 from optax_mp._train_step.arguments import only_arrays
 
 Remedies = tuple[str, ...]
-# What each multiplies a step's time by, roughly. Only the order of the products matters.
-_SLOWDOWNS = {"checkpoint": 1.3, "blockwise": 1.1, "offload": 1.2, "step_in_backward": 1.6}
+# What each multiplied the time of an 8B Llama's step by, on an H100.
+_SLOWDOWNS = {"checkpoint": 1.17, "blockwise": 1.03, "offload": 1.13, "step_in_backward": 1.71}
+_LARGE_SIDE = 2048
+
+
+class Form(NamedTuple):
+    remedies: Remedies
+    saved_bytes: float | None = None  # for `save_matmuls`; None leaves the checkpoints as they are
 
 
 def dtype_for(params: PyTree) -> Any:
@@ -41,22 +50,50 @@ def dtype_for(params: PyTree) -> Any:
     return jnp.dtype(jnp.float16 if jnp.dtype(jnp.float16) in found else jnp.bfloat16)
 
 
+def has_large_matmuls(loss: Call) -> bool:
+    """Whether they are most of its arithmetic."""
+    matmuls = [x for x in loss.walk() if x.name in jaxprs.MATMULS]
+    # An attention's have batch axes, and mostly go to a kernel.
+    sides = [(x.site.trips, y) for x in matmuls if (y := jaxprs.sides(x.equation)).batch == 1]
+    large = sum(trips * x.operations for trips, x in sides if min(x[1:]) >= _LARGE_SIDE)
+    return 2 * large > sum(trips * x.operations for trips, x in sides)
+
+
 class Forms(NamedTuple):
     loss: Callable
     tx: optax.GradientTransformationExtraArgs
     has_aux: bool
     attention: Callable | str | None
+    products: str | None
     dtype: Any
     max_bytes: int  # of a block
     loss_keywords: tuple[str, ...] = ()
     passes_value: bool = False  # whether the optimizer needs the loss
+    is_for_a_gpu: bool = False
+    has_large_matmuls: bool = False
 
-    def _of_blockwise(self, remedies: Remedies) -> dict[str, Any]:
-        options: dict[str, Any] = {} if self.attention is None else {"attention": self.attention}
-        options |= {"offload": True} if "offload" in remedies else {}
-        if "blockwise" in remedies:
-            return {"max_bytes": self.max_bytes} | options
-        return options and {"max_bytes": math.inf} | options
+    def _options(self, remedies: Remedies) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those of `blockwise`, or none if it isn't needed, and those of `autocast`."""
+        of_blockwise: dict[str, Any] = {}
+        of_autocast = {"products": self.products} if self.products else {}
+        if "blockwise" in remedies or "offload" in remedies:
+            of_blockwise["max_bytes"] = self.max_bytes if "blockwise" in remedies else math.inf
+        if self.attention is not None:
+            (of_blockwise or of_autocast)["attention"] = self.attention  # type: ignore[assignment]
+        return of_blockwise | ({"offload": True} if "offload" in remedies else {}), of_autocast
+
+    def compiler_options(self, form: Form) -> dict[str, Any] | None:
+        """But for those that the user has set."""
+        options: dict[str, Any] = {}
+        if self.has_large_matmuls:
+            # cuBLAS beats XLA's Triton kernels on them, even those that its tuning prefers.
+            options["xla_gpu_enable_triton_gemm"] = False
+        if form.saved_bytes:
+            # Near the device's size, XLA would compute again what was just saved, up to three
+            # times, and gain little: it misjudges loops. The plan has checked the peak itself.
+            options["xla_disable_hlo_passes"] = "rematerialization"
+        flags = os.environ.get("XLA_FLAGS", "")
+        return {k: x for k, x in options.items() if self.is_for_a_gpu and k not in flags} or None
 
     def as_at_init(self, params: PyTree, state: PyTree) -> PyTree:
         """A model's state may have been made from all its leaves, or from its arrays alone."""
@@ -72,13 +109,15 @@ class Forms(NamedTuple):
         needed = {"value": value} if self.passes_value else {}
         return self.tx.update(grads, state, self.as_at_init(params, state), **needed | extra)
 
-    def step(self, remedies: Remedies) -> Callable:
+    def step(self, form: Form, tell: Callable[[Choice], None] = lambda _: None) -> Callable:
+        remedies, (of_blockwise, of_autocast) = form.remedies, self._options(form.remedies)
         loss = checkpoints.checkpointed(self.loss) if "checkpoint" in remedies else self.loss
-        if options := self._of_blockwise(remedies):
-            loss = blockwise(loss, **options)
+        loss = blockwise(loss, **of_blockwise) if of_blockwise else loss
+        loss = autocast(loss, self.dtype, **of_autocast)
+        loss = loss if form.saved_bytes is None else saving(loss, form.saved_bytes, tell)
 
         def step(params: PyTree, state: PyTree, batch: tuple, keywords: dict) -> tuple:
-            gradient = value_and_grad(autocast(loss, self.dtype), state, has_aux=self.has_aux)
+            gradient = value_and_grad(loss, state, has_aux=self.has_aux)
             extra = dict(keywords)
             own = {name: extra.pop(name) for name in self.loss_keywords}
             value, grads = gradient(params, *batch, **own)
@@ -89,15 +128,18 @@ class Forms(NamedTuple):
 
         return step_in_backward(step) if "step_in_backward" in remedies else step
 
-    def code(self, remedies: Remedies, scans: Sequence[str]) -> str:
+    def code(self, form: Form, scans: Sequence[str]) -> str:
+        remedies, (of_blockwise, of_autocast) = form.remedies, self._options(form.remedies)
         lines = [f"# with jax.checkpoint around the body of the scan at {x}" for x in scans]
         lines = lines if "checkpoint" in remedies else []
-        if options := self._of_blockwise(remedies):
-            shown = {"max_bytes": "math.inf"} if options["max_bytes"] == math.inf else {}
-            shown |= {"attention": "kernel"} if callable(self.attention) else {}
-            arguments = ", ".join(f"{k}={shown.get(k, repr(x))}" for k, x in options.items())
-            lines.append(f"loss = omp.blockwise(loss, {arguments})")
-        lines += [f"loss = omp.autocast(loss, jnp.{self.dtype})", "@jax.jit(donate_argnums=(0, 1))"]
+        if of_blockwise:
+            lines.append(f"loss = omp.blockwise(loss{_as_keywords(of_blockwise)})")
+        lines.append(f"loss = omp.autocast(loss, jnp.{self.dtype}{_as_keywords(of_autocast)})")
+        if form.saved_bytes is not None:
+            limit = {"max_bytes": form.saved_bytes} if form.saved_bytes < math.inf else {}
+            lines.append(f"loss = omp.save_matmuls(loss{_as_keywords(limit)})")
+        options = {"compiler_options": x} if (x := self.compiler_options(form)) else {}
+        lines.append(f"@jax.jit(donate_argnums=(0, 1){_as_keywords(options)})")
         lines += ["@omp.step_in_backward"] * ("step_in_backward" in remedies)
         aux = ", has_aux=True" * self.has_aux
         named = "".join(f", {name}" for name in self.loss_keywords)
@@ -126,6 +168,13 @@ class Forms(NamedTuple):
         has_checkpoints = any(x.kind == "checkpoint" for x in nodes)
         usable = (x for x in sets if has_checkpoints or "checkpoint" in x or "offload" not in x)
         return sorted(usable, key=lambda x: math.prod(map(_SLOWDOWNS.__getitem__, x)))
+
+
+def _as_keywords(options: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return "kernel" if callable(value) else "math.inf" if value == math.inf else repr(value)
+
+    return "".join(f", {name}={shown(value)}" for name, value in options.items())
 
 
 def _applied(weight: Any, update: Any) -> Any:

@@ -11,35 +11,53 @@ from optax_mp._core.warn import quietly, warn
 from optax_mp._programs import costs, liveness
 from optax_mp._programs.graph import Call
 from optax_mp._programs.tracing import is_array, tracing
-from optax_mp._train_step import budgets, checkpoints, memory
+from optax_mp._saving.choosing import Choice
+from optax_mp._train_step import budgets, checkpoints, memory, plans
 from optax_mp._train_step.arguments import Signature
 from optax_mp._train_step.budgets import Budget
-from optax_mp._train_step.forms import Forms, Remedies
+from optax_mp._train_step.forms import Form, Forms, Remedies, has_large_matmuls
 from optax_mp._train_step.plans import StepPlan, named
 
 _SAFETY = 0.9  # no form that fits may be passed over, so the estimate must stay low
 _LEAST_SEEN = 1 / 3  # of what a remedy saves, the estimate sees at least this part
-_Form = tuple[Remedies, jax.stages.Compiled]
+_TRIES_TO_SAVE = 3
 
 
 class Chosen(NamedTuple):
     plan: StepPlan
-    compiled: jax.stages.Compiled  # of the donated arrays and the others
     guard: memory.Guard
+
+
+class _Compiled(NamedTuple):
+    form: Form
+    program: jax.stages.Compiled | None  # None if the compiler or the pinned pool refuses it
+    peak: float
 
 
 class Search:
     def __init__(self, forms: Forms, signature: Signature, budget: Budget) -> None:
         self._forms, self._signature, self._budget = forms, signature, budget
         self._progress = Progress("train_step")
-        self._warnings: dict[Remedies, list[str]] = {}
-        self._peaks: dict[Remedies, float] = {}
+        self._warnings: dict[Form, list[str]] = {}
+        self._choices: dict[Form, Choice] = {}
+        self._peaks: dict[Remedies, float] = {}  # with nothing more saved
         self._beyond_the_pinned_pool: list[float] = []  # what forms need that fit the device
+        self._has_checkpoints = False
         self._traced = functools.cache(self._trace)
         self._estimate = functools.cache(self._estimated)
 
-    def _trace(self, remedies: Remedies) -> Any:
-        signature, step = self._signature, self._forms.step(remedies)
+    def _may_save(self, remedies: Remedies) -> bool:
+        """Whoever needs the slower remedies has no memory to spare."""
+        is_checkpointed = self._has_checkpoints or "checkpoint" in remedies
+        has_a_limit = self._budget.bytes < math.inf
+        return is_checkpointed and has_a_limit and {"checkpoint", "blockwise"}.issuperset(remedies)
+
+    def _least(self, remedies: Remedies) -> Form:
+        return Form(remedies, 0 if self._may_save(remedies) else None)
+
+    def _trace(self, form: Form) -> Any:
+        signature = self._signature
+        step = self._forms.step(form, functools.partial(self._choices.__setitem__, form))
         carried, others = signature.types[: signature.carried], signature.types[signature.carried :]
 
         def flat(carried: tuple, others: tuple) -> tuple:
@@ -52,13 +70,15 @@ class Search:
                 )
             return results, value
 
-        self._progress.show(f"tracing {named(remedies)}")
+        self._progress.show(f"tracing {named(form.remedies)}")
         placed = tuple(x.sharding for x in carried), None
-        with quietly() as self._warnings[remedies]:
-            return jax.jit(flat, donate_argnums=0, out_shardings=placed).trace(carried, others)
+        with quietly() as self._warnings[form]:
+            options = self._forms.compiler_options(form)
+            jitted = jax.jit(flat, donate_argnums=0, out_shardings=placed, compiler_options=options)
+            return jitted.trace(carried, others)
 
     def _estimated(self, remedies: Remedies) -> float:
-        temporaries = liveness.temporary_bytes(Call(self._traced(remedies).jaxpr))
+        temporaries = liveness.temporary_bytes(Call(self._traced(self._least(remedies)).jaxpr))
         return self._signature.resident_bytes + _SAFETY * temporaries
 
     def _may_fit(self, remedies: Remedies) -> bool:
@@ -68,13 +88,12 @@ class Search:
             estimate <= self._estimate(x) - _LEAST_SEEN * excess for x, excess in shortfalls.items()
         )
 
-    def _compiled(self, remedies: Remedies) -> jax.stages.Compiled | None:
-        """None if it doesn't fit."""
-        traced, compiled, peak, pinned = self._traced(remedies), None, math.inf, 0.0
-        self._progress.show(f"compiling {named(remedies)}")
+    def _compiled(self, form: Form) -> _Compiled:
+        traced, program, peak, pinned = self._traced(form), None, math.inf, 0.0
+        self._progress.show(f"compiling {named(form.remedies)}")
         try:
-            compiled = traced.lower().compile()
-            peak, pinned = costs.peak_bytes(compiled), memory.Needs.of(compiled).pinned
+            program = traced.lower().compile()
+            peak, pinned = costs.peak_bytes(program), memory.Needs.of(program).pinned
         except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what is too large
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -82,8 +101,38 @@ class Search:
         if pinned > self._budget.pinned_bytes:
             self._beyond_the_pinned_pool += [pinned] * (peak <= self._budget.bytes)
             peak = math.inf
-        self._peaks[remedies] = peak
-        return compiled if peak <= self._budget.bytes and peak < math.inf else None
+        return _Compiled(form, program if peak < math.inf else None, peak)
+
+    def _saving_all(self, remedies: Remedies) -> _Compiled | None:
+        """Where there seems to be room for all, that is compiled first, and mostly alone."""
+        self._traced(least := self._least(remedies))
+        added = sum(x.bytes for x in self._choices[least].recomputed)
+        if not added or self._estimate(remedies) + added > self._budget.bytes_for_speed:
+            return None
+        found = self._compiled(Form(remedies, math.inf))
+        return found if found.peak <= self._budget.bytes_for_speed else None
+
+    def _saving_some(self, least: _Compiled) -> _Compiled:
+        limit, candidates = self._budget.bytes_for_speed, self._choices[least.form].recomputed
+        room = limit - least.peak
+        for _ in range(_TRIES_TO_SAVE):
+            if all(x.bytes > room for x in candidates):
+                break
+            found = self._compiled(form := least.form._replace(saved_bytes=math.floor(room)))
+            if found.peak <= limit:
+                return found
+            room = self._choices[form].added_bytes - (found.peak - limit)
+        return least
+
+    def _fitting(self, remedies: Remedies) -> _Compiled | None:
+        may_save = self._may_save(remedies)
+        if may_save and (found := self._saving_all(remedies)):
+            return found
+        least = self._compiled(self._least(remedies))
+        self._peaks[remedies] = least.peak
+        if least.program is None or least.peak > self._budget.bytes:
+            return None
+        return self._saving_some(least) if may_save else least
 
     def _loss(self) -> Call:
         params, _, batch, keywords = self._signature.tree(self._signature.types)
@@ -91,28 +140,25 @@ class Search:
         with quietly(), tracing(self._forms.loss, (params, *batch), own, upcast=True) as traced:
             return Call(traced.program)
 
-    def _pruned(self, remedies: Remedies, compiled: Any, ladder: list[Remedies]) -> _Form:
+    def _pruned(self, found: _Compiled, ladder: list[Remedies]) -> _Compiled:
         """Without each remedy that the compiler shows to be needless, the slowest first."""
-        for name in reversed(remedies):
-            fewer = tuple(x for x in remedies if x != name)
+        for name in reversed(found.form.remedies):
+            fewer = tuple(x for x in found.form.remedies if x != name)
             is_open = fewer in ladder and fewer not in self._peaks
-            may_fit = is_open and self._estimate(fewer) <= self._budget.bytes
-            if may_fit and (smaller := self._compiled(fewer)):
-                remedies, compiled = fewer, smaller
-        return remedies, compiled
+            if is_open and self._estimate(fewer) <= self._budget.bytes:
+                found = self._fitting(fewer) or found
+        return found
 
-    def _first_that_fits(self, ladder: list[Remedies]) -> _Form:
+    def _first_that_fits(self, ladder: list[Remedies]) -> _Compiled:
         for remedies in filter(self._may_fit, ladder):
-            if compiled := self._compiled(remedies):
-                return remedies, compiled
+            if found := self._fitting(remedies):
+                return found
         # The estimate may have been wrong, and the error needs a figure.
         for remedies in dict.fromkeys([min(ladder, key=self._estimate), ladder[-1]]):
-            if remedies not in self._peaks and (compiled := self._compiled(remedies)):
-                return self._pruned(remedies, compiled, ladder)
-        if self._beyond_the_pinned_pool:
-            remedy = memory.pinned_remedy(
-                min(self._beyond_the_pinned_pool), self._budget.pinned_bytes
-            )
+            if remedies not in self._peaks and (found := self._fitting(remedies)):
+                return self._pruned(found, ladder)
+        if needs := self._beyond_the_pinned_pool:
+            remedy = memory.pinned_remedy(min(needs), self._budget.pinned_bytes)
             raise ValueError(f"Only a step that offloads fits the device. {remedy}")
         raise self._budget.refusal(self._signature, min(self._peaks.values()))
 
@@ -121,13 +167,29 @@ class Search:
         if signature.resident_bytes > limit:
             raise self._budget.refusal(signature, None)
         with self._progress:
-            self._traced(())  # a user's mistakes show best in the plain step
             loss = self._loss()
+            self._has_checkpoints = any(x.kind == "checkpoint" for x in loss.walk())
+            self._forms = self._forms._replace(
+                is_for_a_gpu=signature.target.platform == "gpu",
+                has_large_matmuls=has_large_matmuls(loss),
+            )
+            self._traced(self._least(()))  # a user's mistakes show best in the plain step
             has_a_host = all(x.platform != "cpu" for x in signature.devices)
-            remedies, compiled = self._first_that_fits(self._forms.ladder(loss, has_a_host))
-        for message in dict.fromkeys(self._warnings[remedies]):
+            form, program, peak = self._first_that_fits(self._forms.ladder(loss, has_a_host))
+        assert program is not None
+        for message in dict.fromkeys(self._warnings[form]):
             warn(message)
         scans = dict.fromkeys(x.source_line for x in loss.walk() if checkpoints.lacks_one(x))
-        peak, code = int(self._peaks[remedies]), self._forms.code(remedies, list(scans))
-        plan = StepPlan(remedies, peak, signature.resident_bytes, limit, self._peaks, code)
-        return Chosen(plan, compiled, memory.Guard(memory.Needs.of(compiled), signature))
+        plan = StepPlan(
+            remedies=form.remedies,
+            peak_bytes=int(peak),
+            resident_bytes=signature.resident_bytes,
+            max_bytes=limit,
+            tried=self._peaks | {form.remedies: peak},
+            code=self._forms.code(form, list(scans)),
+            recomputed=plans.recomputed(
+                self._choices.get(form), self._has_checkpoints or "checkpoint" in form.remedies
+            ),
+            compiled=program,
+        )
+        return Chosen(plan, memory.Guard(memory.Needs.of(program), signature))

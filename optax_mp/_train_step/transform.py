@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import optax
 
-from optax_mp._blockwise.transform import blockwise
-from optax_mp._core import checks
+from optax_mp._autocast.transform import autocast
+from optax_mp._core import checks, platforms
 from optax_mp._core.trees import PyTree
 from optax_mp._programs import costs
 from optax_mp._train_step import arguments, budgets, forms, validation
@@ -33,7 +33,8 @@ class _Step:
         budget = Budget.of(self._max_memory, signature, arrays)
         room = max(budget.bytes - signature.resident_bytes, 1) / _BLOCKS_IN_THE_ROOM
         block = 2 ** math.floor(math.log2(min(room, _LARGEST_BLOCK)))
-        return Search(own._replace(max_bytes=block), signature, budget).run()
+        with platforms.target(signature.target):
+            return Search(own._replace(max_bytes=block), signature, budget).run()
 
     def _planned(self, signature: Signature, arrays: list[Any]) -> Chosen:
         try:
@@ -55,7 +56,7 @@ class _Step:
         arrays, signature = arguments.taken_apart(params, state, batch, extra)
         chosen = self._chosen.get(signature) or self._planned(signature, arrays)
         arrays, shortage = chosen.guard.cleared(arrays)
-        if chosen.compiled not in self._has_run and budgets.agreed(bool(shortage), max):
+        if chosen.plan.compiled not in self._has_run and budgets.agreed(bool(shortage), max):
             # The plan was made from shapes, or before other arrays were.
             chosen = self._planned(signature, arrays)
             arrays, shortage = chosen.guard.cleared(arrays)
@@ -64,9 +65,9 @@ class _Step:
                 "The step would run out of memory, so it was not taken, and the weights and the "
                 f"state are intact. {shortage}"
             )
-        self._has_run.add(chosen.compiled)
+        self._has_run.add(chosen.plan.compiled)
         carried, others = tuple(arrays[: signature.carried]), tuple(arrays[signature.carried :])
-        results, value = chosen.compiled(carried, others)
+        results, value = chosen.plan.compiled(carried, others)
         return *signature.tree([*results, *others])[:2], value
 
 
@@ -76,13 +77,16 @@ def train_step(
     *,
     max_memory: float | None = None,
     has_aux: bool = False,
-    attention: Callable | str | None = None,
+    attention: Callable | str | None = "auto",
+    products: str | None = None,
 ) -> _Step:
     """The usual train step, jitted and donated, in the fastest form that fits the device.
 
     The loss runs under `autocast`: in float16 if the weights are, and otherwise in bfloat16. If the
     compiled step needs too much memory, it takes remedies that change no number but for the order
     of sums: a checkpoint around the bodies of scans, `blockwise`, `offload` and `step_in_backward`.
+    With memory to spare, checkpointed layers save their matmuls, by `save_matmuls`.
+
     It never changes the optimizer. If nothing fits, a `ValueError` names a mode that would. A call
     that no longer has room raises one too, and leaves the weights and the state intact.
 
@@ -92,7 +96,9 @@ def train_step(
         max_memory: The bytes that a step may take on each device, with the weights and the state.
             It never plans for more than is free. None is all of that, and on a CPU no limit.
         has_aux: Whether `loss` returns a pair of the loss and something else.
-        attention: A kernel for every attention, as for `blockwise`.
+        attention: A kernel for the attentions, as for `autocast`. "auto" is cuDNN on a GPU,
+            wherever that is known to work. None is XLA.
+        products: "float8" runs large matmuls in float8, as for `autocast`.
 
     Returns:
         `step(params, state, *batch, **extra)`, which gives the new weights and state, sharded as
@@ -111,11 +117,13 @@ def train_step(
         >>> print(params, value)
         [0.5 0.5] 2.0
     """
-    blockwise(loss, attention=attention)  # which checks both
+    autocast(loss, attention=attention, products=products)  # which checks all three
     if max_memory is not None:
         if isinstance(max_memory, bool | str):
             raise TypeError(f"max_memory must be bytes, such as 24e9, but got {max_memory!r}.")
         wanted = "a positive number of bytes, such as 24e9"
         max_memory = float(checks.number("max_memory", max_memory, lambda x: x > 0, wanted))
     optimizer = checks.transformation("tx", tx)
-    return _Step(forms.Forms(loss, optimizer, has_aux, attention, None, _LARGEST_BLOCK), max_memory)
+    return _Step(
+        forms.Forms(loss, optimizer, has_aux, attention, products, None, _LARGEST_BLOCK), max_memory
+    )

@@ -213,7 +213,7 @@ def test_under_autocast_a_kernel_gets_16_bits_and_centred_keys(dtype):
 
 def test_bad_arguments():
     loss = loss_of(ATTENTIONS["jax"][0])
-    with pytest.raises(ValueError, match="attention must be None, 'cudnn' or a function"):
+    with pytest.raises(ValueError, match="attention must be None, 'auto', 'cudnn' or a function"):
         omp.blockwise(loss, attention="flash")
     with pytest.raises(TypeError, match="Put autocast around blockwise"):
         omp.blockwise(loss, attention="cudnn")(PARAMS, DATA)

@@ -188,8 +188,9 @@ def rounding_report(
         )
     if not tolerance > 0:
         raise ValueError(f"tolerance must be positive, such as 0.01 for 1%, but got {tolerance}.")
-    policy = wrapper.run.policy
-    with wrapper.run.tracing(wrapper.fn, args, kwargs) as (traced, call):
+    # A kernel would hide its matmuls, and round them in the float32 run too.
+    policy = wrapper.run.policy._replace(kernel=None)
+    with Interpreter(policy).tracing(wrapper.fn, args, kwargs) as (traced, call):
         _check_call(traced, gradients)
     _check_callbacks()
     reference = traced

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from optax_mp._autocast import matmuls
+from optax_mp._autocast import matmuls, rules
 from optax_mp._autocast.interpreter import Interpreter, keeping_all
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision
@@ -37,7 +37,7 @@ class _Watching(Interpreter):
 
     def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
         result, dtype = matmuls.in_float32(equation, operands), self.policy.arithmetic.dtype
-        stored_in = jnp.float32 if matmuls.TREATMENTS[decision.rule].float32_result else dtype
+        stored_in = dtype if decision.rule in rules.STORED_IN_16_BITS else jnp.float32
         inputs = [Magnitudes.of(x, dtype) for x in operands[:2]]
         record = functools.partial(self.record, decision.names)
         jax.debug.callback(record, *inputs, Magnitudes.of(result, stored_in))

@@ -9,22 +9,33 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_mp._core.dtypes import SIXTEEN_BITS
+from optax_mp._programs.precision import wanted_multiple
 from optax_mp._slicing.cuts import Cut
 
 
 def block_count(length: int, least: float, multiple: int = 1, unseen: int = 1) -> int:
     """About `least` or more. One that divides the rows spares a second program for the rest.
 
-    A block's rows must be a `multiple`, and had better be one of the `unseen` devices too.
+    A block's rows must be a `multiple`, and had better be one of the `unseen` devices too, and of
+    what float8's kernels want.
     """
     shared = multiple * unseen
     most = length // (shared if length % shared == 0 else multiple)
     fewest = max(1, min(math.ceil(least), most))
-    for each in (shared, multiple):
+    for each in (math.lcm(shared, unseen * wanted_multiple.value), shared, multiple):
         for count in range(fewest, (2 * fewest if multiple == 1 else most) + 1):
             if length % (count * each) == 0:
                 return count
     return length // (length // fewest)
+
+
+def saves_nothing(*_: Any, **__: Any) -> bool:
+    """The policy of our own checkpoints. `save_matmuls` tells them from a user's by it."""
+    return False
+
+
+def recomputed_whole(fn: Callable, prevent_cse: bool = True) -> Callable:
+    return jax.checkpoint(fn, policy=saves_nothing, prevent_cse=prevent_cse)
 
 
 def _widened(x: Any) -> Any:
@@ -72,12 +83,12 @@ class Blocks(NamedTuple):
         numbers = jnp.arange(self.length, dtype=jnp.int32)
         arrays = [(numbers, Cut.along(0, numbers.shape)), *arrays]
         # In a loop, XLA can't merge the two passes anyway.
-        in_the_loop = jax.checkpoint(block, prevent_cse=self.count == 1)
+        in_the_loop = recomputed_whole(block, prevent_cse=self.count == 1)
         stacks = lax.map(in_the_loop, [self._split(*x) for x in arrays])
         if self._even == self.length:
             return stacks, None
         rest = [cut.closed(self._rows(x, cut, self._even, self.length)) for x, cut in arrays]
-        return stacks, jax.checkpoint(block)(rest)
+        return stacks, recomputed_whole(block)(rest)
 
     def joined(self, stack: jax.Array, last: jax.Array | None, cut: Cut) -> jax.Array:
         """The whole array, from what `map` gave for it."""

@@ -11,11 +11,11 @@ from jax import lax
 
 from optax_mp._attention import sides
 from optax_mp._attention.diagonals import HIDES
-from optax_mp._blockwise.attentions import Attention, Strip
-from optax_mp._blockwise.blocks import Blocks
 from optax_mp._core.sharding import varying_like
+from optax_mp._fusion.plans import Attention, Strip
 from optax_mp._programs.graph import Node
 from optax_mp._programs.precision import BANDS_SCOPE
+from optax_mp._slicing.blocks import Blocks, recomputed_whole
 from optax_mp._slicing.cuts import Cut
 
 _Result = tuple[jax.Array, jax.Array]  # the mixed values, and the least of the queries' top scores
@@ -80,7 +80,7 @@ def _by_heads(plan: Attention, strips: Sequence[Strip], arrays: Sequence, leaves
 
 def with_all_keys(plan: Attention, arrays: Sequence[Any], leaves: list[Any]) -> jax.Array:
     """For a branch that seldom runs, and so must save nothing for its derivative."""
-    return jax.checkpoint(lambda *x: _by_heads(plan, [plan.all_keys], *x)[0])(arrays, leaves)
+    return recomputed_whole(lambda *x: _by_heads(plan, [plan.all_keys], *x)[0])(arrays, leaves)
 
 
 def attend(plan: Attention, arrays: Sequence[Any], leaves: list[Any]) -> jax.Array:

@@ -5,16 +5,16 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as of_jax
 
 import optax_mp as omp
+from benchmarks import cudnn_stand_ins
 from tests.helpers import bf16
 
 
 @pytest.fixture(autouse=True)
-def _an_h100(monkeypatch):
-    monkeypatch.setattr(of_jax, "check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(of_jax, "check_compute_capability", lambda least: float(least) <= 9)
+def _an_h100():
+    with cudnn_stand_ins.an_h100():
+        yield
 
 
 def loss(q, k, bias, **options):
@@ -42,13 +42,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_declines_just_what_jax_refuses(name):
+def test_it_declines_just_what_jax_refuses_but_pads_odd_lengths(name):
     sizes, options = CASES[name]
     direct = jax.grad(lambda *x: loss(*x, **options, implementation="cudnn"))
     try:
         is_supported = bool(jax.make_jaxpr(direct)(*shapes(bf16, **sizes)))
     except (NotImplementedError, ValueError):
-        is_supported = False
+        is_supported = "odd" in name
     ours = omp.autocast(omp.blockwise(lambda *x: loss(*x, **options), attention="cudnn"))
     with warnings.catch_warnings(record=True, action="always") as told:
         program = str(jax.make_jaxpr(jax.grad(ours))(*shapes(jnp.float32, **sizes)))

@@ -1,25 +1,41 @@
 """The plan for an attention: its blocks in XLA, and what a kernel would be asked."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from optax_mp._attention import frames, layouts, masks, recognition, terms
+from optax_mp._attention import frames, layouts, masks, recognition, structure, terms
 from optax_mp._attention.diagonals import Diagonals
 from optax_mp._attention.frames import Frame
 from optax_mp._attention.masks import Band
 from optax_mp._attention.recognition import Link, Mixing, Scores
 from optax_mp._attention.sides import Sides
 from optax_mp._attention.terms import Terms
-from optax_mp._blockwise.blocks import block_count
 from optax_mp._core.dtypes import is_floating
+from optax_mp._fusion import support
+from optax_mp._fusion.support import Kernel
 from optax_mp._programs import costs
 from optax_mp._programs.graph import Call, Node
+from optax_mp._slicing.blocks import block_count
 
 _BANDS = 8  # each is a program of its own. Eight leave 56% of a causal attention's work.
 _LEAST_QUERIES = 16
 _CALLED = {"tanh": "a soft cap", "stop_gradient": "a stop_gradient", "select_n": "a mask's filler"}
+_NO_ATTENTION = (
+    "attention= is given, but optax_mp finds no attention: a matmul, a softmax over the keys, and "
+    "a matmul with the values. It can't see into a custom derivative, a kernel or an autocast, so "
+    "put autocast around blockwise."
+)
+
+
+class MaskKind(enum.Enum):
+    """What a mask is, beyond its band."""
+
+    ANY = enum.auto()
+    LENGTH = enum.auto()  # proved
+    DOCUMENTS = enum.auto()  # likely, and checked on each call
 
 
 class Strip(NamedTuple):
@@ -48,6 +64,7 @@ class Attention(NamedTuple):
     strips: list[Strip]
     all_keys: Strip
     terms: Terms | str | None
+    mask_kind: MaskKind
 
     @property
     def matmuls(self) -> tuple[Node, Node]:
@@ -81,15 +98,34 @@ def _terms(
     return found if isinstance(found, Terms) else _obstacle(found)
 
 
+def _mask_kind(own: Terms, frame: Frame, diagonals: Diagonals) -> MaskKind:
+    if structure.is_a_length(own, frame, diagonals):
+        return MaskKind.LENGTH
+    is_packed = structure.compares_documents(own, frame, diagonals)
+    return MaskKind.DOCUMENTS if is_packed else MaskKind.ANY
+
+
+def warnings_of(kernel: Kernel, scores: Node, reason: str) -> list[str]:
+    """For an attention that stays in XLA. With "auto", only large scores are worth a warning."""
+    if kernel.is_optional and costs.bytes_on_a_device(scores.results[0]) <= costs.LARGE_BYTES:
+        return []
+    return [f"The attention at {scores.source_line} runs without the kernel: {reason}."]
+
+
 class Finder:
-    def __init__(self, max_bytes: float, wants_kernel: bool) -> None:
-        self._max_bytes, self._wants_kernel = max_bytes, wants_kernel
+    """Plans the attentions whose scores exceed `max_bytes`, and all that the kernel takes."""
+
+    def __init__(self, max_bytes: float, kernel: Kernel | None) -> None:
+        self._max_bytes, self._kernel = max_bytes, kernel
+        self._has_attention, self._warnings = False, list[str]()
         self._diagonals: Callable[[int, int], Diagonals] = functools.cache(Diagonals)
 
     def _blocks(self, scores: Scores, frame: Frame, band: Band) -> tuple[int, list[Strip], Strip]:
         result, queries, keys = scores.matmul.results[0], frame.queries.size, frame.keys.size
         unseen, heads = costs.unseen_devices(result), frame.batch[-1]
-        blocks = costs.bytes_on_a_device(result) / self._max_bytes
+        # Without a limit these blocks are only a kernel's fallback, which must not be whole either.
+        limit = self._max_bytes if self._max_bytes < math.inf else costs.LARGE_BYTES
+        blocks = costs.bytes_on_a_device(result) / limit
         bands = min(_BANDS, queries // _LEAST_QUERIES) if band.hides_some(frame) else 1
         length = math.ceil(queries / max(bands, 1))
         head_blocks = 1
@@ -119,24 +155,36 @@ class Finder:
         band = masks.band_of(scores.chain.links, frame, diagonals)
         if not masks.keeps_hidden_weights_zero(mixing.chain.links, frame, band, diagonals):
             band = band.widened(frame)
-        found = _terms(scores, mixing, frame, band, diagonals) if self._wants_kernel else None
+        found, kind = self._kernel and _terms(scores, mixing, frame, band, diagonals), MaskKind.ANY
+        if self._kernel and isinstance(found, Terms):
+            kind = kind if self._kernel.function else _mask_kind(found, frame, diagonals)
+            matmuls = scores.matmul, mixing.matmul
+            found = support.obstacle(self._kernel, frame, found, matmuls) or found
         # The gradient of a whole bias would be summed once for each block. A stretch cuts it.
         given = (x.value for x in sides.read if x.queries and x.keys and x.value.constant is None)
         is_small = costs.bytes_on_a_device(scores.matmul.results[0]) <= self._max_bytes
         if not isinstance(found, Terms) and (is_small or any(is_floating(x.dtype) for x in given)):
             return found
         blocks = self._blocks(scores, frame, band)
-        return Attention(scores, mixing, frame, band, sides, *blocks, found)
+        return Attention(scores, mixing, frame, band, sides, *blocks, found, kind)
 
-    def in_call(self, call: Call) -> Iterator[tuple[Node, Attention | str]]:
+    def in_call(self, call: Call) -> Iterator[Attention]:
         for node in call.nodes:
             if node.name != "dot_general" or not call.readers[node.results[0]]:
                 continue
-            if self._wants_kernel or costs.bytes_on_a_device(node.results[0]) > self._max_bytes:
-                scores = recognition.scores_of(node, call)
-                if found := scores and self._of(scores, call):
-                    yield node, found
+            if not self._kernel and costs.bytes_on_a_device(node.results[0]) <= self._max_bytes:
+                continue
+            scores = recognition.scores_of(node, call)
+            if not (found := scores and self._of(scores, call)):
+                continue
+            self._has_attention = True
+            reason = found.terms if isinstance(found, Attention) else found
+            if self._kernel and isinstance(reason, str):
+                self._warnings += warnings_of(self._kernel, node, reason)
+            if isinstance(found, Attention):
+                yield found
 
-
-def in_xla(matmul: Node, reason: str) -> str:
-    return f"blockwise runs the attention at {matmul.source_line} without the kernel: {reason}."
+    def warnings(self) -> list[str]:
+        """For all calls so far."""
+        is_missed = self._kernel and not self._kernel.is_optional and not self._has_attention
+        return [_NO_ATTENTION] if is_missed else list(dict.fromkeys(self._warnings))

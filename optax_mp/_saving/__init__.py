@@ -1,0 +1,1 @@
+"""`save_matmuls`: spare memory buys back what checkpointed layers would compute again."""
