@@ -165,22 +165,6 @@ class Checks(NamedTuple):
             _bits(omp.stats(host)) == _bits(omp.stats(state)), "stats reads a host's state"
         )
 
-    def attention(self, kernel: Any) -> None:
-        """ALiBi, whose bias is too large for 16 bits as it is."""
-        shapes = dict.fromkeys("qkv", (1, 1024, 2, 64))
-        params = workloads.normal(shapes, 1.0, jnp.float32, 0)
-
-        def loss(params: Any) -> jax.Array:
-            bias = 0.5 * jnp.arange(1024.0)[None, None, None]
-            operands = (params[name] for name in "qkv")
-            return jnp.sin(jax.nn.dot_product_attention(*operands, bias, is_causal=True)).sum()
-
-        with jax.default_matmul_precision("highest"):
-            expected = jax.jit(jax.grad(loss))(params)
-        actual = jax.jit(jax.grad(omp.autocast(omp.blockwise(loss, attention=kernel))))(params)
-        gap = max(jax.tree.leaves(jax.tree.map(_distance, actual, expected)))
-        self.require(gap < 0.02, f"a kernel with a large bias is {gap:.0e} from float32")
-
     def casts_in_the_same_program(self) -> None:
         wide, grads = (workloads.normal(SHAPES, 1.0, jnp.float32, seed) for seed in range(2))
         for dtype in map(jnp.dtype, (jnp.float16, jnp.bfloat16)):

@@ -26,8 +26,6 @@ def _measured(row: Row) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         return {"failed": [f"{type(error).__name__}: {error}".splitlines()[0]]}
-    finally:
-        jax.clear_caches()
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -39,7 +37,24 @@ def _show(result: dict[str, Any]) -> None:
     harness.table_row(result["part"], result["name"], *cells, "; ".join(remarks))
 
 
-def run(rows: list[Row], budget: float, output: Path) -> list[dict[str, Any]]:
+def deadline(budget: float) -> Callable[[], float]:
+    """A function that gives the seconds that are left of `budget`, from now on."""
+    end = time.monotonic() + budget
+    return lambda: end - time.monotonic()
+
+
+def finish(results: list[dict[str, Any]]) -> None:
+    if failures := sum(bool(result.get("failed")) for result in results):
+        raise SystemExit(f"{failures} of {len(results)} rows failed.")
+
+
+def run(
+    rows: list[Row],
+    budget: float,
+    output: Path,
+    after_each: Callable[[], None] = jax.clear_caches,
+    device: str | None = None,
+) -> list[dict[str, Any]]:
     """Adds a line of JSON to `output` after each row, and starts none that may pass the budget."""
     output.parent.mkdir(parents=True, exist_ok=True)
     columns = "ms", "estimated for an H100", "times the baseline's speed", "GB", "checks"
@@ -50,12 +65,15 @@ def run(rows: list[Row], budget: float, output: Path) -> list[dict[str, Any]]:
         if (start := time.monotonic()) + longest > end:
             break
         result = {"part": row.part, "name": row.name, "estimate": row.estimate} | _measured(row)
+        after_each()
         results[row.part, row.name] = result
         baseline = results.get((row.part, row.baseline), {})
         if "ms" in result and "ms" in baseline:
             result["speed"] = baseline["ms"] / result["ms"]
         with output.open("a") as file:
-            print(json.dumps(result | {"device": jax.devices()[0].device_kind}), file=file)
+            print(
+                json.dumps(result | {"device": device or jax.devices()[0].device_kind}), file=file
+            )
         _show(result)
         longest = max(longest, time.monotonic() - start)
     if left := rows[len(results) :]:

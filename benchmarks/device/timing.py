@@ -30,7 +30,7 @@ def _drawn(shapes: Any, deviation: float, seed: int) -> Any:
     return structure.unflatten(map(draw, keys, leaves))
 
 
-def _milliseconds(enqueue: Callable, wait: Callable, queued: int, rounds: int) -> float:
+def milliseconds(enqueue: Callable, wait: Callable, queued: int, rounds: int) -> float:
     """The median time of a step, with several in the queue, as in a training loop."""
     times = []
     for _ in range(rounds + 1):
@@ -73,7 +73,7 @@ def timed(program: Program, rounds: int) -> dict[str, Any]:
         nonlocal carry
         carry = compiled(*carry, inputs)
 
-    ms = _milliseconds(enqueue, lambda: jax.block_until_ready(carry), program.queued, rounds)
+    ms = milliseconds(enqueue, lambda: jax.block_until_ready(carry), program.queued, rounds)
     memory = compiled.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     return verdict | {"ms": ms, "GB": peak / 1e9}
@@ -89,4 +89,4 @@ def timed_in_torch(program: Program, rounds: int) -> dict[str, Any]:
     peer = torch_peer.ScaledAdamW(params, RATE, SCALE, optax_peer.GROWTH_INTERVAL)
     grads = torch_peer.tensors(_drawn(program.inputs, program.deviation, 1))
     enqueue = functools.partial(peer.enqueue, grads)
-    return {"ms": _milliseconds(enqueue, torch_peer.wait, program.queued, rounds)}
+    return {"ms": milliseconds(enqueue, torch_peer.wait, program.queued, rounds)}

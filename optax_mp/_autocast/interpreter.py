@@ -12,7 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_mp._autocast import attention, derivatives, float8, labels, matmuls, plan, rules, survey
+from optax_mp._autocast import (
+    activations,
+    attention,
+    derivatives,
+    float8,
+    labels,
+    matmuls,
+    plan,
+    rules,
+    survey,
+)
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision, Inner, Plan
 from optax_mp._autocast.recompute import Saving
@@ -89,10 +99,14 @@ class Interpreter:
             dict(planned.steps),
             dict(planned.held),
         )
+        ending = {x.positions[-1]: x for x in planned.activations}
         for position, equation in enumerate(jaxprs.equations(program)):
             step = _Step(self, equation, values, steps.get(position), held)
             with jaxprs.in_place_of(equation):
-                values.write(equation.outvars, _HANDLERS[_kind(step)](step))
+                results = _HANDLERS[_kind(step)](step)
+                if position in ending:
+                    results = [activations.recomputed(ending[position], program, values, *results)]
+                values.write(equation.outvars, results)
         return values
 
     def run(

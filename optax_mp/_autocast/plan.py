@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_mp._autocast import (
+    activations,
     attention,
     float8,
     origins,
@@ -23,11 +24,13 @@ from optax_mp._autocast import (
     survey,
     uses,
 )
+from optax_mp._autocast.activations import Activation
 from optax_mp._autocast.attention import Keys
 from optax_mp._autocast.origins import Origin, Source, is_variable
 from optax_mp._autocast.rules import Policy, Rule
 from optax_mp._autocast.survey import Matmul, Names, Survey
 from optax_mp._autocast.uses import Use, Uses
+from optax_mp._core import platforms
 from optax_mp._core.warn import warn
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Site, Value
@@ -73,6 +76,7 @@ class Plan(NamedTuple):
 
     steps: tuple[tuple[int, Decision | Inner], ...]  # by the equations' positions
     held: tuple[tuple[Atom, np.dtype], ...]  # the variables that `preserve_dtypes` keeps in 16 bits
+    activations: tuple[Activation, ...]
 
 
 @dataclasses.dataclass
@@ -83,6 +87,7 @@ class _Planner:
     keys: dict[Matmul, Keys]
     held: dict[Value, np.dtype]
     of_function: tuple[Names, ...] = ()  # in the rule of a custom derivative
+    recomputes_activations: bool = False
 
     def _names(self, matmul: Matmul) -> tuple[Names, ...]:
         if not self.policy.named or self.decided[matmul] not in rules.LOWERED:
@@ -107,7 +112,8 @@ class _Planner:
             if step := self._step(equations[position], calls):
                 steps[position] = step
         held = [(var, self.held[x]) for var, x in call.values.items() if x in self.held]
-        return Plan(tuple(steps.items()), tuple(held))
+        found = activations.find(call) if self.recomputes_activations else ()
+        return Plan(tuple(steps.items()), tuple(held), tuple(found))
 
     def _step(self, equation: jaxprs.Equation, calls: Sequence[Survey]) -> Decision | Inner | None:
         kind = jaxprs.call_kind(equation)
@@ -210,6 +216,7 @@ def for_function(call: Survey, arguments: Sequence[Any], policy: Policy) -> Plan
         _warn_of_constant_weights(planner.decided)
     if policy.arithmetic.in_float8:
         _warn_of_little_float8(planner.decided)
+    planner.recomputes_activations = policy.recompute and platforms.traced_for(arguments) == "gpu"
     if policy.preserve_dtypes:
         planner.held = preserved.held_in_16_bits(call, arguments)
     return planner.plan(call)

@@ -61,7 +61,8 @@ def autocast(
         recompute: Whether the derivative of a `scan` saves only the matmuls' results, and computes
             the elementwise work again. It changes no value. No matmul runs twice, but one that
             makes a chunk of logits. A body stays as it is if it has effects or a `jax.checkpoint`
-            of its own, or if that would save no memory.
+            of its own, or if that would save no memory. On a GPU, an activation between two
+            unrolled matmuls is computed again too.
         reduce_dtype: float32 adds the parts of a matmul whose sum is split over devices, such as a
             data-parallel weight gradient, in float32. It has reverse-mode derivatives only. None is
             `dtype`, with half the traffic.

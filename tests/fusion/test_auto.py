@@ -12,6 +12,7 @@ import pytest
 
 import optax_mp as omp
 from benchmarks import cudnn_stand_ins
+from benchmarks.device import attentions
 from optax_mp._fusion import cudnn_internals, documents, kernels
 from optax_mp._programs.graph import Call
 from tests.helpers import bf16, distance, f16, random_tree, rounding_jit
@@ -243,3 +244,14 @@ def test_train_step_takes_a_loss_with_a_derivative_inside(around, inner, cudnn):
     with warnings.catch_warnings(action="error"):
         params, state, _ = omp.train_step(loss, tx, max_memory=1e9)(params, state, x)
     assert distance(optax.tree.sub(weights, omp.master_params(state, params)), expected) < 0.05
+
+
+@pytest.mark.parametrize("name", attentions.CASES)
+def test_each_of_the_checks_for_a_real_device_reaches_cudnn(name, cudnn):
+    length, options_of = attentions.CASES[name]
+    found = calls_of(
+        omp.autocast(loss_with(lambda _: options_of()), attention="auto"), operands(length)
+    )
+    is_packed = ("packed" in name or "documents" in name) and cudnn_internals.takes_offsets()
+    assert found
+    assert (["lengths", "offsets"] in found) == is_packed

@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 import types
 
@@ -9,6 +11,7 @@ import pytest
 from benchmarks import exactness, harness
 from benchmarks.device import __main__ as device
 from benchmarks.device import programs, runner, timing
+from benchmarks.device.courses import COURSES
 from benchmarks.device.runner import Row
 from optax_mp._formats import quantization
 
@@ -24,15 +27,33 @@ def test_every_kind_of_row_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(exactness, "MODES", modes)
     monkeypatch.setattr(exactness, "NARROW", {"Adam, int8": exactness.NARROW["Adam, int8"]})
     arguments = ["--small", "--rows", "remainder", "--output", str(tmp_path / "results")]
+    arguments += ["--parts", *device.PARTS[1:]]
     monkeypatch.setattr(sys, "argv", ["device", *arguments])
     device.main()
     results = lines(tmp_path / "results")
     assert [x["name"] for x in results[:3]] == ["optax by hand", "annotated by hand", "autocast"]
-    assert {x["part"] for x in results} == set(device.PARTS)
+    assert {x["part"] for x in results} == set(device.PARTS[1:])
     assert all(x["checked"] if x["part"] == "exactness" else x["speed"] > 0 for x in results)
     forms = programs.BLOCKWISE, programs.OFFLOAD, programs.IN_BACKWARD
     assert [len(x["checked"]) for x in results if x["name"] in forms] == [1, 1, 1]
     assert "| train | remainder |" in capsys.readouterr().out
+
+
+def test_the_races_run_at_a_small_size(monkeypatch, tmp_path):
+    monkeypatch.setattr(harness, "HAS_TORCH", False)
+    arguments = ["--small", "--parts", "races", "--output", str(tmp_path / "results")]
+    monkeypatch.setattr(sys, "argv", ["device", *arguments, "--races", *list(COURSES)[1:]])
+    device.main()
+    results = lines(tmp_path / "results")
+    assert all(x["checked"] for x in results)
+    assert [x["part"] for x in results if x["name"] == "train_step"] == list(COURSES)[1:]
+
+
+def test_importing_it_leaves_the_allocator_alone():
+    script = "import os, benchmarks.device.__main__, benchmarks.device.races; print(*os.environ)"
+    environment = {k: x for k, x in os.environ.items() if not k.startswith("XLA_")}
+    names = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert "XLA_" not in names
 
 
 @pytest.mark.parametrize("name", ["Adam, int8", "Lion, int8", "Muon, int8_columns"])
