@@ -54,7 +54,7 @@ test-jax-rounding: $(VENV)/.has-test
 
 test-jax-on-one: $(VENV)/.has-test
 	$(QUICKLY) $(ON_TWO_CORES) optax_mp tests/test_contract.py tests/test_released_interface.py \
-		tests/train_step tests/autocast tests/slicing tests/formats tests/numerics \
+		tests/train_step tests/autocast tests/fusion tests/slicing tests/formats tests/numerics \
 		tests/state/test_other_libraries.py tests/precision/test_platforms.py \
 		tests/precision/test_accumulation.py tests/integration/test_checkpoints.py \
 		tests/integration/test_frameworks.py tests/reports/test_rounding.py \

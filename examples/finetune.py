@@ -49,8 +49,11 @@ class Trainer:
         own = functools.partial(loss, config)
         own = omp.keep_float32(own) if self.dtype == jnp.float32 else own
         budget = args.memory and 1e9 * args.memory
-        self.step = omp.train_step(own, self.tx, max_memory=budget, attention=args.attention)
-        self.evaluate = jax.jit(omp.autocast(omp.blockwise(own), self.dtype))
+        attention = None if args.attention == "xla" else args.attention
+        self.step = omp.train_step(
+            own, self.tx, max_memory=budget, attention=attention, products=args.products
+        )
+        self.evaluate = jax.jit(omp.autocast(omp.blockwise(own, attention=attention), self.dtype))
 
     def start(self, weights: model.Weights) -> tuple[model.Weights, Any]:
         return omp.cast_and_init(self.tx, weights, self.dtype)
@@ -201,7 +204,8 @@ def arguments(given: list[str] | None = None) -> argparse.Namespace:
     add("--accumulate", type=positive, default=1, help="batches in a step; " + default)
     add("--seed", type=options.natural, default=0, help=default)
     add("--memory", type=options.above_zero, help="the step's budget in GB (default: the device's)")
-    add("--attention", choices=["cudnn"], help="a kernel (default: XLA)")
+    add("--attention", choices=["auto", "cudnn", "xla"], default="auto", help=default)
+    add("--products", choices=["float8"], help="for the large matmuls, on an L4, an H100 or later")
     add("--dry-run", action="store_true", help="print the step's plan, from the config alone")
     add("--save-every", type=positive, default=10, help="in steps; " + default)
     add("--output", type=Path, help="default: out/finetune, or with --rank out/lora")

@@ -12,7 +12,7 @@ from jax import lax
 
 from optax_mp._core.sharding import explicit
 from optax_mp._programs import jaxprs
-from optax_mp._programs.jaxprs import Equation
+from optax_mp._programs.jaxprs import Equation, Program
 
 _LEAST_CLASSES = 1024
 
@@ -32,6 +32,11 @@ def picks_one_of_each_row(gather: Equation) -> bool:
         and sorted(rows, key=partners.__getitem__) == rows
         and indices.size == gather.outvars[0].aval.size == logits.size // logits.shape[-1]
     )
+
+
+def are_picked_in(program: Program) -> bool:
+    gathers = (x for x in jaxprs.equations(program) if jaxprs.name(x) == "gather")
+    return any(map(picks_one_of_each_row, gathers))
 
 
 def picked(gather: Equation, logits: jax.Array, indices: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ from optax_mp._autocast import (
     activations,
     attention,
     float8,
+    labels,
     origins,
     preserved,
     primitives,
@@ -133,6 +134,7 @@ class _Planner:
             return Inner((inside.plan(calls[0]),), saving=saving)
         plans = tuple(map(self.plan, calls))
         matters = any(plan.steps or plan.held for plan in plans)
+        matters |= kind == "call" and labels.are_picked_in(calls[0].program)
         # A rule that closes over a traced value must be run by us, even if it has no matmuls.
         if kind == "custom_vjp" or (
             kind == "custom_jvp" and (matters or jaxprs.closed_over(equation))

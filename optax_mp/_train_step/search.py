@@ -121,7 +121,9 @@ class Search:
             found = self._compiled(form := least.form._replace(saved_bytes=math.floor(room)))
             if found.peak <= limit:
                 return found
-            room = self._choices[form].added_bytes - (found.peak - limit)
+            # The compiler may have kept a second copy of what was saved, or a wider one.
+            added = self._choices[form].added_bytes
+            room = max(added - (found.peak - limit), added / 2)
         return least
 
     def _fitting(self, remedies: Remedies) -> _Compiled | None:

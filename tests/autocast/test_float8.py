@@ -6,6 +6,8 @@ import pytest
 
 import optax_mp as omp
 from optax_mp._autocast import float8
+from optax_mp._programs.graph import Call
+from optax_mp._programs.jaxprs import sides
 from tests.helpers import INF, NAN, bf16, distance, random_tree
 
 LARGE = tuple(random_tree({"input": (2, 32, 64), "kernel": (64, 4, 32)}).values())
@@ -26,7 +28,6 @@ def test_float8_operands_zeros_and_overflows():
     report = omp.precision_report(jax.grad(lambda *a: IN_FLOAT8(*a).sum(), (0, 1)), x, w)
     e4, e5 = "float8_e4m3fn", "float8_e5m2"
     assert [p.dtypes[:2] for p in report.products] == [(e4, e4), (e5, e4), (e4, e5)]
-    assert omp.precision_report(IN_FLOAT8, x[:1], w).share(bf16) == 1
     assert not IN_FLOAT8(0 * x, w).any()
     for bad in (INF, NAN):
         assert not np.isfinite(IN_FLOAT8(x.at[0, 0, 0].set(bad), w)).all()
@@ -35,22 +36,75 @@ def test_float8_operands_zeros_and_overflows():
 @pytest.mark.parametrize("bad", [INF, NAN])
 def test_the_scale_itself_carries_an_overflow(bad):
     """A GPU's cast to float8 saturates, so the values alone could hide it."""
-    assert not np.isfinite(float8._scaled(jnp.array([1, bad]), jnp.float8_e4m3fn).unit)
+    assert not np.isfinite(float8._scaled(jnp.array([1, bad]), jnp.float8_e4m3fn).scale)
 
 
-@pytest.mark.parametrize(("side", "share"), [(48, 1), (64, 0), (72, 1), (80, 0)])
-def test_a_side_below_64_or_no_multiple_of_16_stays_in_16_bits(side, share):
-    dot = omp.autocast(jnp.dot, products="float8")
-    assert (
-        omp.precision_report(dot, jnp.ones((64, side)), jnp.ones((side, 64))).share(bf16) == share
-    )
+@pytest.mark.parametrize("side", [48, 72, 511])
+def test_a_side_that_is_short_or_too_short_to_pad_stays_in_16_bits_with_a_warning(side):
+    dot, x = omp.autocast(jnp.dot, products="float8"), jnp.ones((64, side))
+    with pytest.warns(omp.MixedPrecisionWarning, match=f"leaves 100%.*a side of {side},"):
+        assert omp.precision_report(dot, x, x.T).share(bf16) == 1
 
 
 def test_a_large_matmul_with_batch_axes_stays_in_16_bits():
     x = jnp.ones((2, 64, 64))
     batched = omp.autocast(jnp.matmul, products="float8")
-    assert omp.precision_report(batched, x, x).share(bf16) == 1
-    chex.assert_trees_all_equal(batched(x, x), 64 * x)
+    with pytest.warns(omp.MixedPrecisionWarning, match="has batch axes"):
+        assert omp.precision_report(batched, x, x).share(bf16) == 1
+        chex.assert_trees_all_equal(batched(x, x), 64 * x)
+
+
+def layer_loss(w, x):
+    return jnp.tanh(x @ w / 8).sum()
+
+
+def float8_matmuls(fn, *args):
+    nodes = Call(jax.make_jaxpr(fn)(*args)).walk()
+    matmuls = [x.equation for x in nodes if x.name == "dot_general"]
+    assert matmuls
+    assert all(x.invars[0].aval.dtype.itemsize == 1 for x in matmuls)
+    return matmuls
+
+
+@pytest.mark.parametrize("tokens", [(1, 64), (1, 80), (1, 513), (4, 2047)])
+def test_a_long_side_is_padded_to_a_multiple_of_16(tokens):
+    w, x = random_tree({"kernel": (64, 64), "tokens": (*tokens, 64)}).values()
+    gradient = jax.grad(omp.autocast(layer_loss, products="float8"), (0, 1))
+    assert all(side % 16 == 0 for x in float8_matmuls(gradient, w, x) for side in sides(x)[1:])
+    assert distance(jax.jit(gradient)(w, x), jax.grad(layer_loss, (0, 1))(w, x)) < 0.08
+
+
+def test_blocks_are_cut_to_suit_it():
+    """30,000 tokens once fell into eight blocks of 3750."""
+
+    def loss(w, x):
+        return jnp.tanh(jax.nn.gelu(x @ w) @ w.T).sum()
+
+    shapes = [jax.ShapeDtypeStruct(x, "float32") for x in ((64, 4096), (30_000, 64))]
+    gradient = jax.grad(omp.autocast(omp.blockwise(loss, max_bytes=2**26), products="float8"))
+    matmuls = float8_matmuls(gradient, *shapes)
+    assert max(side for x in matmuls for side in sides(x)[1:]) < 30_000
+
+
+def test_masked_rows_of_any_size_cost_the_others_nothing():
+    w, x = random_tree({"kernel": (64, 64), "tokens": (128, 64)}).values()
+    is_real = (np.arange(128) < 100)[:, None]
+
+    def loss(w, x):
+        return jnp.where(is_real, jnp.tanh(jnp.where(is_real, x, -1e9) @ w / 8), 0).sum()
+
+    gradients = (jax.grad(fn, (0, 1))(w, x) for fn in (omp.autocast(loss, products="float8"), loss))
+    for actual, expected in zip(*gradients):
+        assert distance(actual, expected) < 0.08
+
+
+@pytest.mark.parametrize("tokens", [16384, 16400])
+def test_sums_of_more_than_16384_terms_are_exact(tokens):
+    w, x = (jax.ShapeDtypeStruct((rows, 64), "float32") for rows in (64, tokens))
+    gradient = jax.grad(omp.autocast(layer_loss, products="float8"), (0, 1))
+    matmuls = float8_matmuls(gradient, w, x)
+    exact = [sides(x).terms for x in matmuls if "HIGHEST" in str(x.params["precision"])]
+    assert exact == [tokens] * (tokens > 16384)
 
 
 def test_derivatives_that_float8_lacks_are_refused():
@@ -71,12 +125,7 @@ def test_a_symbolic_batch_size():
     assert distance(exported.call(x, w), gradient(x, w)) < 1e-6
 
 
-def test_a_later_token_changes_an_earlier_one_only_through_the_shared_scale():
-    """The scale is a power of two, so only values that it pushes below float8's range change."""
+def test_a_later_token_never_changes_an_earlier_one():
     x, w = LARGE
-
-    def change(factor):
-        return distance(IN_FLOAT8(x.at[:, -1].multiply(factor), w)[:, :-1], IN_FLOAT8(x, w)[:, :-1])
-
-    assert change(100) < 0.003
-    assert change(1e5) > 0.1
+    changed = x.at[:, -1].multiply(1e5)
+    chex.assert_trees_all_equal(IN_FLOAT8(changed, w)[:, :-1], IN_FLOAT8(x, w)[:, :-1])

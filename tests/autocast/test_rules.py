@@ -109,6 +109,24 @@ def test_a_convolution_is_a_layer_from_16_channels_on_if_its_kernel_is_variable(
     assert rules(lambda x: jax.jit(depthwise)(x, kernel), x) == ["constant operand"]
 
 
+@pytest.mark.parametrize(
+    ("taps", "after", "rule", "precision"),
+    [
+        (7, jnp.tanh, "stem", "HIGH"),
+        (2, jnp.tanh, "thin", "HIGHEST"),
+        (7, jnp.cos, "thin", "HIGHEST"),
+    ],
+)
+def test_a_stem_asks_for_tf32_unless_it_is_short_or_makes_angles(taps, after, rule, precision):
+    def loss(kernel, images):
+        return after(lax.conv(images, kernel, (1, 1), "SAME")).sum()
+
+    arguments = exact(64, 3, taps, taps), exact(2, 3, 16, 16)
+    assert rules(loss, *arguments) == [rule]
+    text = jax.jit(jax.value_and_grad(omp.autocast(loss))).lower(*arguments).as_text()
+    assert text.count(f"precision {precision}>") == 4  # two operands, of it and of its gradient
+
+
 def test_a_router_picks_float32s_experts():
     def route(x, w):
         return lax.top_k(jax.nn.sigmoid(x @ w / 16), 8)[1]

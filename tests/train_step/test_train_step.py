@@ -153,12 +153,12 @@ def test_it_takes_only_what_a_budget_needs(on_a_cpu):
 
 
 def test_the_plans_code_makes_the_same_step():
-    (weights, loss), remedies = plain_tree(), ("blockwise", "step_in_backward")
-    own = forms.Forms(loss, SGD, True, None, jnp.dtype(bf16), 2**18)
+    (weights, loss), form = plain_tree(), forms.Form(("blockwise", "step_in_backward"))
+    own = forms.Forms(loss, SGD, True, "auto", None, jnp.dtype(bf16), 2**18)
     names = dict(jax=jax, jnp=jnp, math=math, omp=omp, optax=optax, loss=loss, tx=SGD)
-    exec(own.code(remedies, []), names)
+    exec(own.code(form, []), names)
     start, batch = omp.cast_and_init(SGD, weights, bf16), (TOKENS[0], KEY)
-    expected = jax.jit(own.step(remedies))(*start, batch, {})
+    expected = jax.jit(own.step(form))(*start, batch, {})
     assert distance(names["step"](*start, *batch), expected) == 0
 
 
