@@ -46,7 +46,8 @@ nav:
       - recipes.md
       - trainers.md
       - migrating.md
-  - Fit a card:
+  - Make it fast, and fit a card:
+      - speed.md
       - memory.md
       - devices.md
       - finetune.md

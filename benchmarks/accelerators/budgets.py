@@ -1,4 +1,4 @@
-"""What `train_step` chooses for an H100, from shapes alone."""
+"""What `train_step` chooses for an H100, from shapes alone, with a stand-in for cuDNN."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import optax_mp as omp
-from benchmarks import transformer, workloads
+from benchmarks import cudnn_stand_ins, transformer, workloads
 from benchmarks.accelerators import compilers
 from benchmarks.accelerators.in_backward import THREE_BYTES, TWO_BYTES
 from benchmarks.accelerators.report import Report
@@ -59,7 +59,8 @@ def _plan(case: Case) -> omp.StepPlan:
     tokens = jax.ShapeDtypeStruct((case.devices, case.tokens + 1), jnp.int32)
     arguments = params, jax.eval_shape(case.tx.init, params), tokens
     step = omp.train_step(loss, case.tx, max_memory=1e9 * case.gigabytes)
-    return step.plan(*compilers.placed(arguments, compilers.mesh("H100", case.devices)))
+    with cudnn_stand_ins.moving_the_bytes():
+        return step.plan(*compilers.placed(arguments, compilers.mesh("H100", case.devices)))
 
 
 def _check_the_manual(report: Report) -> None:

@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 
+from benchmarks import cudnn_stand_ins
 from benchmarks.accelerators.hlo import Program
 from benchmarks.accelerators.instructions import BYTES_A_SECOND
 from benchmarks.arithmetic import seconds_on_an_h100
@@ -117,14 +117,7 @@ def estimated_seconds(compiled: Compiled, step: Callable, *arguments: Any) -> fl
 def cudnn_calls(fn: Callable, *arguments: Any, devices: int = 1) -> list[str]:
     """The cuDNN kernels that `fn` calls, lowered for an H100. Compiling them takes a device."""
     folder = tempfile.TemporaryDirectory()
-    with (
-        folder,
-        mock.patch.multiple(  # JAX asks the machine for its cuDNN and its GPU
-            "jax._src.cudnn.fused_attention_stablehlo",
-            check_cudnn_version=lambda: 91000,
-            check_compute_capability=lambda least: float(least) <= 9,
-        ),
-    ):
+    with folder, cudnn_stand_ins.an_h100():
         lowered = jax.jit(fn).lower(*placed(arguments, mesh("H100", devices)))
         text = lowered.as_text()
         if devices > 1:  # the partitioner makes the calls, before the compiler asks for a device

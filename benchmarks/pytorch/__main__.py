@@ -1,25 +1,62 @@
 """Pretrained PyTorch models' gradients in bfloat16, under our autocast and under PyTorch's."""
 
 import argparse
+import contextlib
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import torch
+from jax import lax
 
 import optax_mp as omp
 from benchmarks import harness
 from benchmarks.pytorch.models import TASKS, Task
 from examples import training
+from optax_mp._autocast import matmuls
 
 
 def error(actual: Any, expected: Any) -> float:
     return float(optax.tree.norm(optax.tree.sub(actual, expected)) / optax.tree.norm(expected))
 
 
-def compare(name: str, task: Task) -> None:
+def nudged(weights: dict[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
+    """Float32's gradient barely moves, but roundings to 16 bits fall otherwise from here on."""
+    rng = np.random.default_rng(seed)
+    return {
+        k: x * (1 + 1e-6 * rng.standard_normal(x.shape, np.float32)) for k, x in weights.items()
+    }
+
+
+def stems_in_tf32() -> Any:
+    """A CPU ignores the precision that a stem asks for, so its operands are rounded here."""
+    exact = matmuls.in_float32
+
+    def tf32(x: jax.Array) -> jax.Array:
+        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+
+    with_rounded_cotangent = jax.custom_vjp(lambda x: x)
+    with_rounded_cotangent.defvjp(lambda x: (x, None), lambda _, cotangent: (tf32(cotangent),))
+
+    def rounded(equation: Any, operands: Any, precision: Any = lax.Precision.HIGHEST) -> jax.Array:
+        if precision != lax.Precision.HIGH:
+            return exact(equation, operands, precision)
+        operands = [x + lax.stop_gradient(tf32(x) - x) for x in omp.cast(operands, jnp.float32)]
+        return with_rounded_cotangent(exact(equation, operands))
+
+    return mock.patch.object(matmuls, "in_float32", rounded)
+
+
+def spread(errors: list[float]) -> str:
+    return f"{np.median(errors):.1%} ({min(errors):.1%} to {max(errors):.1%})"
+
+
+def compare(name: str, task: Task, draws: int) -> None:
     weights, *others = task.arguments()
-    cast = jax.grad(omp.autocast(task.jax_loss))
+    weights, cast = jax.tree.map(np.copy, weights), jax.grad(omp.autocast(task.jax_loss))
     with jax.default_matmul_precision("highest"):
         in_float32 = training.jit(jax.grad(task.jax_loss))
         expected = in_float32(weights, *others)
@@ -28,19 +65,21 @@ def compare(name: str, task: Task) -> None:
     in_pytorch = task.torch_gradient(autocast=False)
     if (gap := error(expected, in_pytorch)) > 0.02:
         raise SystemExit(f"In float32, torchax's gradient of {name} is {gap:.1%} off PyTorch's.")
-    harness.table_row(
-        name,
-        f"{omp.precision_report(cast, weights, *others).share(jnp.bfloat16):.1%}",
-        f"{error(training.jit(cast)(weights, *others), expected):.1%}",
-        f"{error(task.torch_gradient(autocast=True), in_pytorch):.1%}",
-        f"{floor:.1%}",
-    )
+    ours, theirs, gradient = [], [], training.jit(cast)
+    for seed in range(draws):
+        ours.append(error(gradient(drawn := nudged(weights, seed), *others), expected))
+        task.model.load_state_dict(jax.tree.map(torch.from_numpy, drawn), strict=False)
+        theirs.append(error(task.torch_gradient(autocast=True), in_pytorch))
+    share = omp.precision_report(cast, weights, *others).share(jnp.bfloat16)
+    harness.table_row(name, f"{share:.1%}", spread(ours), spread(theirs), f"{floor:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--report", action="store_true", help="print rounding_report instead")
+    parser.add_argument("--draws", type=int, default=9, help="of the weights' last bits")
+    parser.add_argument("--exact-stems", action="store_true", help="and not in a GPU's TF32")
     args = parser.parse_args()
     if not args.report:
         harness.table_head("model", "in bfloat16", "autocast", "torch.autocast", "weights rounded")
@@ -52,7 +91,8 @@ def main() -> None:
             )
             print(f"\n{name}\n{report.to_text(max_rows=8)}", flush=True)
         else:
-            compare(name, task)
+            with contextlib.nullcontext() if args.exact_stems else stems_in_tf32():
+                compare(name, task, args.draws)
         jax.clear_caches()
 
 

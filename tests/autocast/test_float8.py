@@ -50,8 +50,9 @@ def test_a_large_matmul_with_batch_axes_stays_in_16_bits():
     x = jnp.ones((2, 64, 64))
     batched = omp.autocast(jnp.matmul, products="float8")
     with pytest.warns(omp.MixedPrecisionWarning, match="has batch axes"):
-        assert omp.precision_report(batched, x, x).share(bf16) == 1
-        chex.assert_trees_all_equal(batched(x, x), 64 * x)
+        report, result = omp.precision_report(batched, x, x), batched(x, x)
+    assert report.share(bf16) == 1
+    chex.assert_trees_all_equal(result, 64 * x)
 
 
 def layer_loss(w, x):
