@@ -1,22 +1,18 @@
 """Pretrained PyTorch models' gradients in bfloat16, under our autocast and under PyTorch's."""
 
 import argparse
-import contextlib
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
-from jax import lax
 
 import optax_mp as omp
-from benchmarks import harness
+from benchmarks import harness, tf32
 from benchmarks.pytorch.models import TASKS, Task
 from examples import training
-from optax_mp._autocast import matmuls
 
 
 def error(actual: Any, expected: Any) -> float:
@@ -29,25 +25,6 @@ def nudged(weights: dict[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
     return {
         k: x * (1 + 1e-6 * rng.standard_normal(x.shape, np.float32)) for k, x in weights.items()
     }
-
-
-def stems_in_tf32() -> Any:
-    """A CPU ignores the precision that a stem asks for, so its operands are rounded here."""
-    exact = matmuls.in_float32
-
-    def tf32(x: jax.Array) -> jax.Array:
-        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
-
-    with_rounded_cotangent = jax.custom_vjp(lambda x: x)
-    with_rounded_cotangent.defvjp(lambda x: (x, None), lambda _, cotangent: (tf32(cotangent),))
-
-    def rounded(equation: Any, operands: Any, precision: Any = lax.Precision.HIGHEST) -> jax.Array:
-        if precision != lax.Precision.HIGH:
-            return exact(equation, operands, precision)
-        operands = [x + lax.stop_gradient(tf32(x) - x) for x in omp.cast(operands, jnp.float32)]
-        return with_rounded_cotangent(exact(equation, operands))
-
-    return mock.patch.object(matmuls, "in_float32", rounded)
 
 
 def spread(errors: list[float]) -> str:
@@ -78,8 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--report", action="store_true", help="print rounding_report instead")
-    parser.add_argument("--draws", type=int, default=9, help="of the weights' last bits")
-    parser.add_argument("--exact-stems", action="store_true", help="and not in a GPU's TF32")
+    parser.add_argument("--draws", type=int, default=5, help="of the weights' last bits")
     args = parser.parse_args()
     if not args.report:
         harness.table_head("model", "in bfloat16", "autocast", "torch.autocast", "weights rounded")
@@ -91,7 +67,7 @@ def main() -> None:
             )
             print(f"\n{name}\n{report.to_text(max_rows=8)}", flush=True)
         else:
-            with contextlib.nullcontext() if args.exact_stems else stems_in_tf32():
+            with tf32.as_on_a_gpu():
                 compare(name, task, args.draws)
         jax.clear_caches()
 

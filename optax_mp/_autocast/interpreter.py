@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from optax_mp._autocast import (
     activations,
@@ -21,6 +20,7 @@ from optax_mp._autocast import (
     matmuls,
     plan,
     rules,
+    stems,
     survey,
 )
 from optax_mp._autocast.patterns import Patterns
@@ -29,6 +29,7 @@ from optax_mp._autocast.recompute import Saving
 from optax_mp._autocast.rules import Policy
 from optax_mp._autocast.survey import Survey
 from optax_mp._autocast.values import Values, cast, dtype_if_16_bits
+from optax_mp._core import platforms
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._programs import calls, jaxprs
 from optax_mp._programs.jaxprs import Atom, Equation, Program
@@ -230,10 +231,10 @@ def _matmul(step: _Step) -> list[Any]:
     with jax.named_scope(survey.MARK + rule):
         if rule in rules.UNCHANGED:
             return _as_traced(step)
-        if rule in rules.IN_FLOAT32:
-            # A GPU takes HIGH for TF32, as it does the default.
-            precision = lax.Precision.HIGH if rule is rules.Rule.STEM else lax.Precision.HIGHEST
-            result = matmuls.in_float32(equation, step.as_traced(), precision)
+        if rule is rules.Rule.STEM and platforms.traced_for(step.compact()) == "gpu":
+            result = stems.run(equation, *step.compact())
+        elif rule in rules.IN_FLOAT32:
+            result = matmuls.in_float32(equation, step.as_traced())
         else:
             result = step.interpreter.lowered(equation, step.compact(), step.planned)
     asked_for = jaxprs.dtype_of(equation.outvars[0])

@@ -109,8 +109,10 @@ def _is_thin(matmul: Matmul) -> bool:
 
 
 def _is_a_stem(matmul: Matmul, uses: Uses) -> bool:
-    """A learned convolution of few channels, with enough taps to average its roundings out."""
+    """A learned convolution of few channels, with enough taps for the tensor cores."""
     if not is_convolution(matmul.equation) or not _is_thin(matmul):
+        return False
+    if any(matmul.equation.params[x] > 1 for x in ("feature_group_count", "batch_group_count")):
         return False
     is_learned = all(map(is_variable, matmul.operands))
     has_many_taps = not is_small(jaxprs.sides(matmul.equation).terms)

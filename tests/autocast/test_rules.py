@@ -9,6 +9,8 @@ import pytest
 from jax import lax
 
 import optax_mp as omp
+from benchmarks import tf32
+from optax_mp._core.platforms import simulated_platform
 from tests.autocast.test_autocast import NESTS, W, X, layer, shard_mapped, with_jvp, with_vjp
 from tests.helpers import arr, bf16, distance, each_value, f16, f32, rounding_jit
 
@@ -117,14 +119,30 @@ def test_a_convolution_is_a_layer_from_16_channels_on_if_its_kernel_is_variable(
         (7, jnp.cos, "thin", "HIGHEST"),
     ],
 )
-def test_a_stem_asks_for_tf32_unless_it_is_short_or_makes_angles(taps, after, rule, precision):
+@pytest.mark.usefixtures("on_a_cpu")
+def test_a_gpus_stem_asks_for_tf32_unless_it_is_short_or_makes_angles(taps, after, rule, precision):
     def loss(kernel, images):
         return after(lax.conv(images, kernel, (1, 1), "SAME")).sum()
 
     arguments = exact(64, 3, taps, taps), exact(2, 3, 16, 16)
     assert rules(loss, *arguments) == [rule]
-    text = jax.jit(jax.value_and_grad(omp.autocast(loss))).lower(*arguments).as_text()
+    with simulated_platform("gpu"):
+        text = jax.jit(jax.value_and_grad(omp.autocast(loss))).lower(*arguments).as_text()
     assert text.count(f"precision {precision}>") == 4  # two operands, of it and of its gradient
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(f32, "NHWC"), (bf16, "NCHW")])
+def test_tf32_costs_a_stems_result_nothing_and_its_derivatives_little(dtype, layout):
+    def stem(kernel, images):
+        numbers = layout, "HWIO", layout
+        return lax.conv_general_dilated(images, kernel, (2, 2), "SAME", dimension_numbers=numbers)
+
+    kernel, images = arr(RNG.normal(size=(4, 4, 3, 16)), dtype), arr(RNG.normal(size=(2, 3, 3, 3)))
+    expected, pull_back = jax.vjp(stem, kernel.astype(f32), images)
+    with tf32.as_on_a_gpu():
+        actual, ours = jax.vjp(omp.autocast(stem), kernel, images)
+        assert 1e-5 < distance(ours(expected)[1], pull_back(expected)[1]) < 1e-3
+    assert distance(actual, expected) < 1e-6
 
 
 def test_a_router_picks_float32s_experts():
