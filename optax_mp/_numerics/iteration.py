@@ -4,6 +4,7 @@ One step maps each singular value s to `a s + b s³ + c s⁵`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core import checks
-from optax_mp._core.dtypes import is_traced, multiply, real_dtype
+from optax_mp._core.dtypes import compute_dtype, is_traced, multiply, real_dtype
 from optax_mp._numerics.matmuls import Matmuls
 from optax_mp._numerics.norms import axis_norms, normalized
 
@@ -35,6 +36,9 @@ _TABLES = {
 }
 _STEPS = 5
 _GRAM_ASPECT = 1.5  # from here on the Gram form takes fewer operations
+# In float16 a matrix is stored times this. It lifts a large one's entries above the subnormals, and
+# still lets the square of its Gram matrix hold singular values of up to 4.
+_FLOAT16_GAIN = 4.0
 
 
 @jax.tree_util.register_dataclass
@@ -83,40 +87,63 @@ def _checked_table(given: Any) -> Any:
     )
 
 
-def _apply_steps(x: jax.Array, rows: jax.Array, matmuls: Matmuls) -> jax.Array:
-    """Several steps on the small Gram matrix of a wide `x`, which is touched only twice.
+def _gain(matmuls: Matmuls) -> float:
+    return _FLOAT16_GAIN if matmuls.stores_float16 else 1.0
 
-    All the square matrices are polynomials in `x xᴴ`: they are Hermitian, and commute.
+
+def started(x: jax.Array, iteration: Iteration, matmuls: Matmuls) -> jax.Array:
+    """The matrices of the last two axes over their norms, as `iterate` stores them."""
+    # A GPU can't update the momentum in place in a kernel that also sums it.
+    x = lax.optimization_barrier(x)
+    norm, dtype = axis_norms(x, (x.ndim - 2, x.ndim - 1)), real_dtype(x.dtype)
+    x = multiply(normalized(x, norm), _gain(matmuls))
+    if iteration.eps is not None:
+        eps = jnp.asarray(iteration.eps, dtype)
+        x = multiply(x, 1 / (1 + eps / jnp.maximum(norm.value, jnp.finfo(dtype).tiny)))
+    return x.astype(jnp.float16) if matmuls.stores_float16 else x
+
+
+def finished(x: jax.Array, dtype: np.dtype, matmuls: Matmuls) -> jax.Array:
+    return multiply(x.astype(dtype), 1 / _gain(matmuls))
+
+
+def _apply_steps(x: jax.Array, rows: jax.Array, matmuls: Matmuls) -> jax.Array:
+    """Several steps on the small Gram matrix of `x`, which is itself touched only twice.
+
+    All the square matrices are polynomials in the Gram matrix: they are Hermitian, and commute.
     """
-    gram = matmuls.symmetric(x, x)
-    total = identity = jnp.eye(len(x), dtype=x.dtype)
+    long_axis, wide = int(x.shape[0] <= x.shape[1]), compute_dtype(x.dtype)
+    gram, unit = matmuls.symmetric(x, x, long_axis), 1 / _gain(matmuls) ** 2
+    identity, steps = jnp.eye(len(gram), dtype=wide), []
     for index, (a, b, c) in enumerate(rows):
-        higher = multiply(gram, b) + multiply(matmuls.symmetric(gram, gram), c)
-        if len(rows) == 1:
+        square = matmuls.symmetric(gram, gram)
+        higher = multiply(gram.astype(wide), b * unit) + multiply(square.astype(wide), c * unit**2)
+        if len(rows) == 1 and not matmuls.stores_float16:
             # Kept out of the matmul, `a x` is not rounded. The steps would amplify that noise.
             return multiply(x, a) + matmuls.general(higher, x)
-        step = multiply(identity, a) + higher
-        total = step if index == 0 else matmuls.symmetric(total, step)
+        steps.append(step := (multiply(identity, a) + higher).astype(x.dtype))
         if index + 1 < len(rows):
-            gram = matmuls.symmetric(matmuls.symmetric(step, gram), step)
-    return matmuls.general(total, x)
+            gram = matmuls.commuting(matmuls.commuting(step, gram), step, transposed=True)
+    # From the last one back. In the other order, XLA would join these matmuls with the Gram
+    # matrix's, and copy the operands and the results to do so.
+    total = functools.reduce(matmuls.commuting, reversed(steps))
+    return matmuls.general(total, x) if long_axis else matmuls.general(x, total, (1, 1))
 
 
 def iterate(x: jax.Array, iteration: Iteration, matmuls: Matmuls) -> jax.Array:
-    """Orthogonalizes one matrix that has no more rows than columns."""
+    """The steps, on one `started` matrix. Only in float16 may it have more rows than columns."""
     table = jnp.asarray(iteration.table).astype(real_dtype(x.dtype))
     if matmuls.is_low_precision and not iteration.has_margin:
         table = table.at[:-1].divide(_MARGIN.astype(table.dtype)[None])
-    norm = axis_norms(x, (0, 1))
-    x = normalized(x, norm)
-    if iteration.eps is not None:
-        eps = jnp.asarray(iteration.eps, table.dtype)
-        x = multiply(x, 1 / (1 + eps / jnp.maximum(norm.value, jnp.finfo(table.dtype).tiny)))
-    if x.shape[1] < _GRAM_ASPECT * x.shape[0] or not matmuls.suit_gram_iteration:
+    if max(x.shape) >= _GRAM_ASPECT * min(x.shape) and matmuls.suit_gram_iteration(min(x.shape)):
+        # Rounding gives the Gram matrix negative eigenvalues that grow with each step, so it is
+        # recomputed after the second step, and after every third from there. Without that, five
+        # steps are 15% faster, but up to 9% off on a large matrix of rank one.
+        runs = jnp.split(table, list(range(2, len(table), 3)))
+    elif matmuls.stores_float16:  # a GPU would copy a loop's matrix in each turn
+        runs = jnp.split(table, len(table))
+    else:
         return lax.scan(lambda x, row: (_apply_steps(x, row[None], matmuls), None), x, table)[0]
-    # Rounding gives the Gram matrix negative eigenvalues that grow with each step, so it is
-    # recomputed after the second step, and after every third from there. Without that, five
-    # steps are 15% faster, but up to 9% off on a large matrix of rank one.
-    for rows in jnp.split(table, list(range(2, len(table), 3))):
+    for rows in runs:
         x = _apply_steps(x, rows, matmuls)
     return x

@@ -15,10 +15,11 @@ _BY_PLATFORM = {
     "gpu": (jnp.float16, 2, 4096),
     "tpu": (jnp.bfloat16, 1, 0),
 }
+_LEAST_GRAM_SIDE = 512  # below it, a GPU's time goes into launching the matmuls
 
 
 class Matmuls(NamedTuple):
-    """Matmuls with inputs in `dtype`, summed and returned in 32 bits or more."""
+    """Matmuls with inputs in `dtype`, summed in 32 bits or more. A result is stored like `a`."""
 
     dtype: np.dtype
     panels: int
@@ -36,33 +37,50 @@ class Matmuls(NamedTuple):
         return self.dtype.itemsize < 4
 
     @property
-    def suit_gram_iteration(self) -> bool:
-        """Even float16 leaves a matrix of low rank ten times as far off as plain bfloat16 steps."""
-        return not self.is_low_precision
+    def stores_float16(self) -> bool:
+        """float16 has the bits to hold the matrices between the matmuls. bfloat16 hasn't."""
+        return self.dtype == jnp.float16
+
+    def suit_gram_iteration(self, side: int) -> bool:
+        """bfloat16 is too coarse for it. In float16 it costs accuracy, so it has to save time."""
+        return side >= _LEAST_GRAM_SIDE if self.stores_float16 else not self.is_low_precision
 
     def cuts(self, size: int) -> bool:
         return self.panels > 1 and size >= self.least_cut
 
-    def general(self, a: jax.Array, b: jax.Array, b_axis: int = 0) -> jax.Array:
+    def general(self, a: jax.Array, b: jax.Array, axes: tuple[int, int] = (1, 0)) -> jax.Array:
+        """`axes` are those that are summed over."""
         # GPUs and TPUs would round float32 inputs to fewer bits by default.
         return lax.dot_general(
             a.astype(self.dtype),
             b.astype(self.dtype),
-            (((1,), (b_axis,)), ((), ())),
+            ((axes[:1], axes[1:]), ((), ())),
             precision=lax.Precision.DEFAULT if self.is_low_precision else lax.Precision.HIGHEST,
             preferred_element_type=a.dtype,
         )
 
-    def symmetric(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        """`a @ bᴴ`, known to be Hermitian. Only the blocks from the diagonal up are computed."""
-        b, panels = jnp.conj(b), range(self.panels)
-        if not self.cuts(len(a)):
-            return self.general(a, b, 1)
-        edges = [len(a) * i // self.panels for i in range(self.panels + 1)]
-        left, right = ([x[start:end] for start, end in itertools.pairwise(edges)] for x in (a, b))
+    def symmetric(self, a: jax.Array, b: jax.Array, axis: int = 1) -> jax.Array:
+        """`a @ bᴴ`, known to be Hermitian. Only the blocks from the diagonal up are computed.
+
+        With `axis=0` it is `a.T @ b`, for real matrices.
+        """
+        b, panels, side = jnp.conj(b), range(self.panels), a.shape[1 - axis]
+        if not self.cuts(side):
+            return self.general(a, b, (axis, axis))
+        edges = list(itertools.pairwise(side * i // self.panels for i in range(self.panels + 1)))
+        left, right = ([lax.slice_in_dim(x, *ends, axis=1 - axis) for ends in edges] for x in (a, b))
         blocks = {}
         for i, j in itertools.combinations_with_replacement(panels, 2):
-            block = self.general(left[i], right[j], 1)
+            block = self.general(left[i], right[j], (axis, axis))
             blocks[j, i] = jnp.conj(block).T
             blocks[i, j] = block
         return jnp.block([[blocks[i, j] for j in panels] for i in panels])
+
+    def commuting(self, a: jax.Array, b: jax.Array, transposed: bool = False) -> jax.Array:
+        """`a @ b` or `a @ b.T`, for Hermitian matrices that commute.
+
+        Rounded to float16 they only nearly are and do, so there the whole product is computed.
+        """
+        if self.stores_float16:
+            return self.general(a, b, (1, int(transposed)))
+        return self.symmetric(a, b)

@@ -31,15 +31,17 @@ class MatrixAxes(NamedTuple):
         groups = self.batch(len(shape)), self.inputs, self.outputs
         return tuple(math.prod(shape[axis] for axis in axes) for axes in groups)
 
-    def _wide_order(self, shape: Sequence[int]) -> tuple[int, ...]:
-        _, inputs, outputs = self.sizes(shape)
-        matrix = self.inputs + self.outputs if inputs <= outputs else self.outputs + self.inputs
-        return self.batch(len(shape)) + matrix
+    def _sides(self, shape: Sequence[int], wide: bool) -> list[tuple[int, ...]]:
+        """The axes of a matrix's rows and of its columns: the fewer first, or as they lie."""
+        sides = [self.inputs, self.outputs]
+        return sorted(sides, key=lambda x: math.prod(shape[i] for i in x)) if wide else sorted(sides)
 
-    def to_wide(self, x: jax.Array) -> jax.Array:
-        count, *sides = self.sizes(x.shape)
-        return x.transpose(self._wide_order(x.shape)).reshape(count, *sorted(sides))
+    def to_stack(self, x: jax.Array, wide: bool) -> jax.Array:
+        """As (matrices, rows, columns). If `wide`, with no more rows than columns."""
+        groups = self.batch(x.ndim), *self._sides(x.shape, wide)
+        sizes = [math.prod(x.shape[axis] for axis in axes) for axes in groups]
+        return x.transpose(sum(groups, ())).reshape(sizes)
 
-    def from_wide(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
-        order = self._wide_order(shape)
+    def from_stack(self, stack: jax.Array, shape: Sequence[int], wide: bool) -> jax.Array:
+        order = sum(self._sides(shape, wide), self.batch(len(shape)))
         return stack.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_mp._core.dtypes import is_inexact, upcast
+from optax_mp._core.dtypes import is_inexact, real_dtype, upcast
 from optax_mp._core.platforms import by_hardware, by_platform, in_slices
 from optax_mp._core.sharding import on_auto_axes
-from optax_mp._numerics.iteration import Coefficients, Iteration, iterate
+from optax_mp._numerics.iteration import Coefficients, Iteration, finished, iterate, started
 from optax_mp._numerics.matmuls import Matmuls
 from optax_mp._numerics.matrix_axes import MatrixAxes
 
@@ -77,21 +78,47 @@ def _dealt_out(
     return spread(jnp.pad(stack, more_rows), iteration)[:, :rows]
 
 
+class _Stacker(NamedTuple):
+    """Takes a leaf to the stack of its matrices, and back.
+
+    A stack in float16 is normalized and rounded at once, as the momentum is made, so that no
+    float32 copy is joined, sent or transposed. Any other is normalized a matrix at a time.
+    """
+
+    leaf: jax.Array
+    axes: MatrixAxes
+    matmuls: Matmuls
+
+    def stack(self, iteration: Iteration) -> jax.Array:
+        if self.matmuls.stores_float16:
+            return started(self.axes.to_stack(self.leaf, wide=False), iteration, self.matmuls)
+        return self.axes.to_stack(self.leaf, wide=True)
+
+    def step(self, matrix: jax.Array, iteration: Iteration) -> jax.Array:
+        if not self.matmuls.stores_float16:
+            matrix = started(matrix, iteration, self.matmuls)
+        return iterate(matrix, iteration, self.matmuls)
+
+    def unstack(self, stack: jax.Array) -> jax.Array:
+        done = self.axes.from_stack(stack, self.leaf.shape, wide=not self.matmuls.stores_float16)
+        return finished(done, self.leaf.dtype, self.matmuls)
+
+
 def _orthogonalize_stack(
-    stack: jax.Array, iteration: Iteration, platform: str, all_elements: int
+    stack: jax.Array, iteration: Iteration, stacker: _Stacker, platform: str, all_elements: int
 ) -> jax.Array:
-    count, rows, columns = stack.shape
-    matmuls = Matmuls.of(platform, stack.dtype, iteration.dtype)
+    (count, rows, columns), matmuls = stack.shape, stacker.matmuls
     if platform == "cpu":  # one large matrix at a time stays in the cache
-        at_once = 1 if matmuls.cuts(rows) else count
+        at_once = 1 if matmuls.cuts(min(rows, columns)) else count
     else:
-        working = max(_SHARE_AT_ONCE * all_elements / _devices(stack), _LEAST_ELEMENTS)
+        share = 2 * _SHARE_AT_ONCE if matmuls.stores_float16 else _SHARE_AT_ONCE
+        working = max(share * all_elements / _devices(stack), _LEAST_ELEMENTS)
         at_once = max(int(working / (rows * columns)), 1)
 
     travels = _devices(stack) > 1
 
     def on_each_device(stack: jax.Array, iteration: Iteration) -> jax.Array:
-        done = _in_turns(lambda x: iterate(x, iteration, matmuls), stack, at_once)
+        done = _in_turns(lambda x: stacker.step(x, iteration), stack, at_once)
         # No step follows that would amplify the rounding, so it can travel back in 16 bits.
         return done.astype(matmuls.dtype) if travels and matmuls.is_low_precision else done
 
@@ -114,23 +141,24 @@ def _groups(stacks: list[jax.Array], most_elements: float) -> Iterator[list[int]
 def _orthogonalize_leaves(
     leaves: list[jax.Array], iteration: Iteration, matrix_axes: Sequence[MatrixAxes], platform: str
 ) -> list[jax.Array]:
-    stacks = [axes.to_wide(x) for x, axes in zip(leaves, matrix_axes)]
+    stackers = [
+        _Stacker(x, axes, Matmuls.of(platform, x.dtype, iteration.dtype))
+        for x, axes in zip(leaves, matrix_axes)
+    ]
+    stacks = [x.stack(iteration) for x in stackers]
     all_elements = sum(x.size for x in leaves)
     share = 1 if platform == "cpu" else _SHARE_AT_ONCE
     groups = list(_groups(stacks, max(share * all_elements, _LEAST_ELEMENTS)))
     for group, next_group in itertools.pairwise([*groups, []]):
         joined = jnp.concatenate([stacks[index] for index in group])
-        done = _orthogonalize_stack(joined, iteration, platform, all_elements)
+        done = _orthogonalize_stack(joined, iteration, stackers[group[0]], platform, all_elements)
         if _devices(done) > 1:  # to hide the all-to-alls, a GPU would start on all stacks at once
             done, waiting = lax.optimization_barrier((done, [leaves[i] for i in next_group]))
             for index, leaf in zip(next_group, waiting):
-                stacks[index] = matrix_axes[index].to_wide(leaf)
+                stacks[index] = stackers[index]._replace(leaf=leaf).stack(iteration)
         for index, stack in zip(group, lax.split(done, [len(stacks[index]) for index in group])):
             stacks[index] = stack
-    return [
-        axes.from_wide(stack, x.shape).astype(x.dtype)
-        for stack, x, axes in zip(stacks, leaves, matrix_axes)
-    ]
+    return [x.unstack(stack) for x, stack in zip(stackers, stacks)]
 
 
 def _one_by_one(
@@ -139,27 +167,51 @@ def _one_by_one(
     """No two leaves are joined, so that `step_in_backward` can take a stack layer by layer."""
 
     def on(platform: str) -> Callable:
-        return lambda x: iterate(x, iteration, Matmuls.of(platform, x.dtype, iteration.dtype))
+        def orthogonal(x: jax.Array) -> jax.Array:
+            stacker = _Stacker(x, MatrixAxes.last_two(2), Matmuls.of(platform, x.dtype, iteration.dtype))
+            return stacker.unstack(stacker.step(stacker.stack(iteration)[0], iteration))
+
+        return orthogonal
 
     def one(matrix: jax.Array) -> jax.Array:
         return by_hardware(matrix, cpu=on("cpu"), accelerator=on("gpu"), tpu=on("tpu"))
 
     return [
-        axes.from_wide(lax.map(one, axes.to_wide(x)), x.shape).astype(x.dtype)
+        axes.from_stack(lax.map(one, axes.to_stack(x, wide=False)), x.shape, wide=False)
         for x, axes in zip(leaves, matrix_axes)
     ]
+
+
+def _on_this_platform(
+    matrix_axes: tuple[MatrixAxes, ...], leaves: list[jax.Array], iteration: Iteration
+) -> list[jax.Array]:
+    def variant(platform: str) -> Callable:
+        return functools.partial(_orthogonalize_leaves, matrix_axes=matrix_axes, platform=platform)
+
+    return by_platform(
+        leaves, iteration, cpu=variant("cpu"), accelerator=variant("gpu"), tpu=variant("tpu")
+    )
+
+
+_with_exact_derivatives = jax.custom_jvp(_on_this_platform, nondiff_argnums=(0,))
+
+
+@_with_exact_derivatives.defjvp
+def _jvp(matrix_axes: tuple[MatrixAxes, ...], primals: Any, tangents: Any) -> Any:
+    """Those of the float32 iteration. Nothing scales a tangent into float16's range."""
+
+    def exact(leaves: list[jax.Array], iteration: Iteration) -> list[jax.Array]:
+        dtype = np.result_type(*(real_dtype(x.dtype) for x in leaves))
+        return _on_this_platform(matrix_axes, leaves, dataclasses.replace(iteration, dtype=dtype))
+
+    return _with_exact_derivatives(matrix_axes, *primals), jax.jvp(exact, primals, tangents)[1]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _orthogonalize_all(
     leaves: list[jax.Array], matrix_axes: tuple[MatrixAxes, ...], iteration: Iteration
 ) -> list[jax.Array]:
-    def variant(platform: str) -> Callable:
-        return functools.partial(_orthogonalize_leaves, matrix_axes=matrix_axes, platform=platform)
-
-    run = functools.partial(
-        by_platform, cpu=variant("cpu"), accelerator=variant("gpu"), tpu=variant("tpu")
-    )
+    run = functools.partial(_with_exact_derivatives, matrix_axes)
     if in_slices.value:
         run = functools.partial(_one_by_one, matrix_axes=matrix_axes)
     return on_auto_axes(run, list(map(upcast, leaves)), iteration, like=leaves)

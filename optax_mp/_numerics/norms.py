@@ -106,9 +106,10 @@ def _from_sums(sums: jax.Array) -> Norm:
 
 def normalized(x: jax.Array, norm: Norm) -> jax.Array:
     """`x` over its norm. Zero stays zero, with a finite derivative."""
-    zero = norm.root == 0
-    to_units = multiply(upcast(x), jnp.where(zero, 1, 1 / norm.unit))
-    return multiply(lax.optimization_barrier(to_units), 1 / jnp.where(zero, 1, norm.root))
+    x, zero = upcast(x), norm.root == 0
+    to_units = multiply(x, 1 / norm.unit)
+    # The select keeps XLA from joining the two factors, whose product could overflow or underflow.
+    return multiply(jnp.where(zero, x, to_units), 1 / jnp.where(zero, 1, norm.root))
 
 
 def _root_tangent(x: jax.Array, dx: jax.Array, norm: Norm) -> jax.Array:
