@@ -41,7 +41,9 @@ def step(report: Report) -> None:
             name,
             devices,
             report.figure(f"the temporaries of {what}", compiled.temporaries * each, bound),
-            report.figure(f"the traffic of {what}", compiled.program.cost().traffic * each, most_moved),
+            report.figure(
+                f"the traffic of {what}", compiled.program.cost().traffic * each, most_moved
+            ),
             report.figure(f"the arithmetic of {what}", share, most_arithmetic),
             f"{compiled.seconds:.1f}",
         )
@@ -52,5 +54,7 @@ def step(report: Report) -> None:
         params = {f"layer{i}": layer for i in range(16)}
         arguments = params, jax.eval_shape(tx.init, params), params
         compiled = compilers.compile_step(applying(tx), compilers.mesh(report.platform), *arguments)
-        each = report.figure(f"Muon at {width}", compiled.temporaries / optax.tree.size(params), 2.5)
+        each = report.figure(
+            f"Muon at {width}", compiled.temporaries / optax.tree.size(params), 2.5
+        )
         table_row(f"with Nesterov, width {width}", 1, each, "", "", "")

@@ -44,10 +44,10 @@ _ISSUED = {
     "full": (100, 0.9),
     "remainder": (130, 1.0),
     "stochastic": (110, 1.2),
-    "remainder, bfloat16 moments": (150, 1.45),
-    "stochastic, bfloat16 moments": (130, 1.8),
-    "stochastic, int8 moments": (240, 1.3),
-    "stochastic, factored": (135, 2.25),
+    "remainder, bfloat16 moments": (105, 1.45),
+    "stochastic, bfloat16 moments": (85, 1.8),
+    "stochastic, int8 moments": (175, 1.3),
+    "stochastic, factored": (100, 2.25),
 }
 _ON_TPU = {
     "remainder, factored": None,

@@ -43,6 +43,8 @@ class Step(NamedTuple):
         counts: Where it is false, the new state must be the old one, bit for bit, and the caller
             drops the updates. None stands for true. The transformation selects, and not the caller,
             as a TPU writes several outputs in one pass only if each follows from the one before.
+        key: Seeds this step's rounding of the weights, if that is stochastic. Moments that are
+            rounded under the same key share its hash.
     """
 
     grads: PyTree
@@ -51,6 +53,7 @@ class Step(NamedTuple):
     extra: dict[str, Any]
     counts: jax.Array | None = None
     norms: Norms = Norms()
+    key: jax.Array | None = None
 
 
 class Result(NamedTuple):
@@ -128,7 +131,7 @@ def _run_around(update: Callable, step: Step) -> Result:
         def inner(grads: PyTree, state: PyTree, params: PyTree, **extra: Any) -> Any:
             norms = _still_true(step, grads)  # a group gets only some of the gradients
             update = optax.with_extra_args_support(tx).update
-            result = run(update, Step(grads, state, params, extra, step.counts, norms))
+            result = run(update, Step(grads, state, params, extra, step.counts, norms, step.key))
             inner_rows.update(result.norms.rows)
             return result.updates, result.state
 

@@ -227,16 +227,18 @@ def step(
     places: Layout,
     run: jax.Array | None,
     row_norms: Mapping[str, jax.Array],
+    step_key: Key,
 ) -> tuple[Leaves, AdamState]:
     """Each leaf's direction, and the new state if `run`. The packed leaves step as one."""
     contents = _read(state, places)
     count = optax.safe_increment(state.count)
+    seed = count if step_key is None else step_key
     gains = rule.corrections((count - contents.joined_at).astype(float))
 
     def step_leaf(path: str, grad: jax.Array, gains: jax.Array) -> jax.Array:
         storage = contents.formats[path]
         storage.check_fits(path, contents.stored[path])
-        key = salt(count, path_id(path)) if storage.needs_noise else None
+        key = salt(seed, path_id(path)) if storage.needs_noise else None
         stored, direction = _step_leaf(
             storage, rule, contents.stored[path], grad, gains, key, run, row_norms.get(path)
         )

@@ -42,10 +42,11 @@ from optax_mp._numerics.rounding import from_bits, to_bits
 # as with one large element in a small row and a small column, it could be hundreds.
 STEP_BOUND = 3.0
 _LARGEST_ROOT = 1e19  # a larger gradient counts as this, whose square is a finite float32
+_LEAST_ROOT = 2.0**-63  # that of float32's least normal number
 _LEAST_ROW = 64  # the norms of shorter rows are a good part of the gradient's own size
 _MOST_LAYERS = 128  # a longer axis is taken for a matrix's rows
 
-_ROWS_AT_ONCE = range(128, 15, -1)  # the first that divides a matrix's rows
+_ROWS_AT_ONCE = range(512, 15, -1)  # the first that divides a matrix's rows
 _CPU_TILE = 16  # LLVM unrolls a reduction of this length
 
 # A byte holds the sign, four bits of the exponent and three of the mantissa of `|ratio| + _OFFSET`,
@@ -71,19 +72,20 @@ def _encode(ratio: jax.Array, limit: Any, key: Any) -> jax.Array:
     ratio = lax.stop_gradient(ratio)
     size = jnp.minimum(jnp.abs(ratio), lax.stop_gradient(limit))
     dither = (dither_like(ratio, key) >> (32 - _DROPPED)).astype(jnp.int32)
-    level = (to_bits(size + _OFFSET) - _OFFSET.view(np.int32) + dither) >> _DROPPED
+    level = (to_bits(size + _OFFSET) + dither >> _DROPPED) - (_OFFSET.view(np.int32) >> _DROPPED)
     return jnp.where(ratio < 0, -level, level).astype(jnp.int8)
 
 
 def _decode(quantized: jax.Array) -> jax.Array:
-    signed = quantized.astype(jnp.int32)
-    size = from_bits((jnp.abs(signed) << _DROPPED) + _OFFSET.view(np.int32)) - _OFFSET
-    return jnp.where(signed < 0, -size, size)
+    # Shifted first, or a GPU would take the absolute value of a byte, in five instructions.
+    signed = quantized.astype(jnp.int32) << _DROPPED
+    size = from_bits(jnp.abs(signed) + _OFFSET.view(np.int32)) - _OFFSET
+    return from_bits(to_bits(size) | (signed & -(2**31)))
 
 
-def _reciprocal(x: jax.Array) -> jax.Array:
+def _reciprocal(x: jax.Array, least: float = _LEAST_ROOT**2) -> jax.Array:
     """Zero for a row or a column that has had no gradient. A NaN stays."""
-    is_zero = x < jnp.finfo(x.dtype).tiny
+    is_zero = x < least
     return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
 
 
@@ -274,23 +276,25 @@ class Factored(MomentFormat):
         # `1 / second_gain` is the weight of all steps so far, this one among them.
         newest = rule.mean_square(jnp.zeros_like(squares), squares)
         earlier = 1 / second_gain - rule.mean_square(jnp.float32(0), jnp.float32(1))
-        carried = newest - jnp.maximum(earlier, 0) * old.columns
-        columns = jnp.where(old.columns < 0, carried, rule.mean_square(old.columns, squares))
+        aged = newest - jnp.maximum(earlier, 0) * old.columns
+        columns = jnp.where(old.columns < 0, aged, rule.mean_square(old.columns, squares))
         factors = select(run, Factors(rows, columns), old)
 
-        roots = _roots(factors)
-        vectors = _roots(old), roots, tuple(map(_reciprocal, roots))
-        before, roots, inverses = kept_apart(vectors, gains)
-        bounded = lax.clamp(np.float32(-_LARGEST_ROOT), grad, np.float32(_LARGEST_ROOT))
-        first = rule.mean(_decode(stored.first) * before[0] * before[1], bounded)
-        limit = kept_apart(
-            jnp.minimum(STEP_BOUND * jnp.sqrt(second_gain) / first_gain, _LARGEST_RATIO), gains
-        )
-        ratio = first * inverses[0] * inverses[1]
-        quantized = select(run, _encode(ratio, limit, key), stored.first)
+        # The elements are stepped in units of their root, and all else is worked out on vectors.
+        per_root = [_reciprocal(x, _LEAST_ROOT) for x in _roots(factors)]
+        carried = [before * x for before, x in zip(_roots(old), per_root)]
+        carried[0] = rule.mean(carried[0], jnp.float32(0))
+        limit = jnp.minimum(STEP_BOUND * jnp.sqrt(second_gain) / first_gain, _LARGEST_RATIO)
+        per_root, carried, limit = kept_apart((per_root, carried, limit), gains)
 
-        root = rule.corrected_root(roots[0] * roots[1], gains)
-        direction = jnp.clip(rule.direction(first, root, grad, gains), -STEP_BOUND, STEP_BOUND)
-        # The bound would hide an infinite gradient, which makes Adam's direction NaN.
-        direction += 0 * grad
+        per_element = per_root[0] * per_root[1]
+        relative = (
+            lax.clamp(np.float32(-_LARGEST_ROOT), grad, np.float32(_LARGEST_ROOT)) * per_element
+        )
+        ratio = _decode(stored.first) * carried[0] * carried[1] + rule.newest(relative)
+        quantized = select(run, _encode(ratio, limit, key), stored.first)
+        direction = rule.relative_direction(ratio, relative, per_element, gains)
+        direction = jnp.clip(direction, -STEP_BOUND, STEP_BOUND)
+        if row_norms is None:  # whoever has measured them has seen an inf, which the bound hides
+            direction += 0 * grad
         return Moments(quantized, None, factors), following(direction, quantized)

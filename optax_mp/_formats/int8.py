@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from optax_mp._core.platforms import fence, recomputed
+from optax_mp._core.platforms import by_hardware, fence, in_slices, recomputed, traced_for
 from optax_mp._core.sharding import on_auto_axes, zeros_beside
 from optax_mp._formats import quantization
 from optax_mp._formats.groups import Groups
@@ -117,10 +118,9 @@ class Int8(MomentumFormat):
         self, stored: Moments, grad: jax.Array, rule: AdamRule, key: Key
     ) -> tuple[Moments, Any]:
         def advance(stored: Any, grad: jax.Array, rule: AdamRule, key: Key) -> Any:
-            def average(first: jax.Array, second: jax.Array, grad: jax.Array) -> Any:
+            def average(first: Any, second: Any, grad: Any) -> Any:
                 # An infinite second moment would spoil the scale of its whole group.
-                bounded = jnp.clip(grad, -_LARGEST_ROOT, _LARGEST_ROOT)
-                return rule.average(first, second, jnp.where(jnp.isinf(grad), grad, bounded))
+                return rule.average(first, second, jnp.clip(grad, -_LARGEST_ROOT, _LARGEST_ROOT))
 
             groups = self._groups(grad)
             first, second, cut_grad = map(groups.cut, (stored.first, stored.second, grad))
@@ -131,3 +131,20 @@ class Int8(MomentumFormat):
             return self._encode_pair(exact, scales, key), exact
 
         return on_auto_axes(advance, stored, grad, rule, key, like=(stored, (grad, grad)))
+
+    def _for_the_direction(self, stored: Moments, exact: Any) -> tuple[jax.Array, jax.Array]:
+        """A GPU still has the exact moments at hand, and need not decode the new ones."""
+
+        def as_they_are(stored: Moments, exact: Any) -> tuple[jax.Array, jax.Array]:
+            def with_faults(spread: Any, first: jax.Array, scale: jax.Array) -> jax.Array:
+                # An inf in the gradient shows only in the scale.
+                return jnp.where(spread(jnp.isfinite(scale)), first, jnp.nan)
+
+            first = functools.partial(self._groups(stored.first).elementwise, with_faults)
+            scale = lax.stop_gradient(stored.statistics.first_scale)
+            return on_auto_axes(first, exact[:1], scale, like=exact[0]), exact[1]
+
+        decoded = super()._for_the_direction
+        if in_slices.value:  # a choice that waits for the lowering is a `cond`, which has no slices
+            return (as_they_are if traced_for(exact) == "gpu" else decoded)(stored, exact)
+        return by_hardware(stored, exact, cpu=decoded, accelerator=as_they_are, tpu=decoded)

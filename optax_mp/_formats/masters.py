@@ -12,7 +12,7 @@ from optax_mp._core.sharding import placed_like
 from optax_mp._core.updates import select
 from optax_mp._formats.recognition import format_of
 from optax_mp._numerics import rounding
-from optax_mp._numerics.noise import noise_like
+from optax_mp._numerics.noise import Rounding, noise_like
 
 Kept = jax.Array | None  # what a format keeps beside a weight
 
@@ -104,9 +104,8 @@ class Remainder(MasterFormat):
         # After a step that cancels 16 bits of the weight, a float32 update can't land on the
         # rounded master. The master goes where it lands, or the remainder would fit no weight.
         start = upcast(placed_like(weight, master))
-        rounded = rounding.nearest(master, weight.dtype)
-        landed = rounding.nearest(start + (rounded - start), weight.dtype)
-        return rounding.straight_through(master, jnp.where(landed == rounded, master, landed))
+        cancels = jnp.abs(master) < jnp.abs(start) * 2.0**-16
+        return jnp.where(cancels, start + (master - start), master)
 
     def write(
         self, master: jax.Array, dtype: np.dtype, kept: Kept = None, ran: jax.Array | None = None
@@ -126,7 +125,9 @@ class Stochastic(MasterFormat):
 
     def reachable(self, weight: jax.Array, master: jax.Array, key: jax.Array | None) -> jax.Array:
         assert key is not None
-        return rounding.stochastic(master, weight.dtype, noise_like(master, key))
+        # The update is taken from it in float32, so a GPU drops this cast.
+        noise = noise_like(master, key, Rounding.WEIGHT)
+        return rounding.stochastic_value(master, weight.dtype, noise).astype(weight.dtype)
 
     def unmoved(self, weight: jax.Array, kept: Kept) -> jax.Array:
         return weight

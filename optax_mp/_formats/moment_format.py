@@ -15,7 +15,7 @@ from optax_mp._core.dtypes import compute_dtype, is_inexact, real_dtype, upcast
 from optax_mp._core.sharding import fitted, placed_like
 from optax_mp._core.updates import select
 from optax_mp._numerics import rounding
-from optax_mp._numerics.noise import noise_like
+from optax_mp._numerics.noise import Rounding, noise_like
 
 Key = jax.Array | None  # seeds the rounding of a format that `needs_noise`
 
@@ -38,6 +38,9 @@ class Moments(NamedTuple):
 class AdamRule(Protocol):
     """Adam's maths, as a pytree. `gains` has what `corrections` gave, on its last axis."""
 
+    def newest(self, grad: jax.Array) -> jax.Array:
+        """What a gradient adds to the first moment."""
+
     def mean(self, first: jax.Array, grad: jax.Array) -> jax.Array: ...
 
     def mean_square(self, second: jax.Array, square: jax.Array) -> jax.Array: ...
@@ -56,8 +59,10 @@ class AdamRule(Protocol):
 
     def root(self, second: jax.Array, gains: jax.Array) -> jax.Array: ...
 
-    def corrected_root(self, root: jax.Array, gains: jax.Array) -> jax.Array:
-        """`self.root(root**2, gains)`, which it need not take."""
+    def relative_direction(
+        self, first: jax.Array, grad: jax.Array, per_root: jax.Array, gains: jax.Array
+    ) -> jax.Array:
+        """`direction`, where `first` and `grad` are in units of the second moment's root."""
 
 
 class MomentFormat(abc.ABC):
@@ -138,6 +143,11 @@ class MomentFormat(abc.ABC):
         exact = rule.average(*self.decode_pair(stored), grad)
         return self.encode_pair(exact[0], exact[1], key, stored), exact
 
+    def _for_the_direction(self, stored: Moments, exact: Any) -> tuple[jax.Array, jax.Array]:
+        """The moments as they are stored, which keeps the exact ones out of memory."""
+        first, second = map(rounding.straight_through, exact, self.decode_pair(stored))
+        return first, second
+
     def step_pair(
         self,
         stored: Moments,
@@ -150,13 +160,12 @@ class MomentFormat(abc.ABC):
     ) -> tuple[Moments, jax.Array]:
         """The moments after `grad` if `run`, or else the old ones; and Adam's direction.
 
-        The direction comes from what is stored, which keeps the exact moments out of memory.
         `row_norms` are those of `grad` along its last axis, if someone has measured them.
         """
         grad = placed_like(upcast(grad).astype(self.compute_dtype), stored.first)
         new, exact = self._advance_pair(stored, grad, rule, key)
         stored = select(run, new, stored)
-        first, second = map(rounding.straight_through, exact, self.decode_pair(stored))
+        first, second = self._for_the_direction(stored, exact)
         return stored, rule.direction(first, rule.root(second, gains), grad, gains)
 
 
@@ -201,8 +210,8 @@ class Floats(MomentumFormat):
         if dtype.itemsize >= 4:
             return x.astype(dtype)
         assert key is not None
-        # Rounding takes the top 16 bits at most, so each moment gets its own half.
-        return rounding.stochastic(x.astype(jnp.float32), dtype, noise_like(x, key) << 16 * index)
+        noise = noise_like(x, key, Rounding.SECOND_MOMENT if index else Rounding.FIRST_MOMENT)
+        return rounding.stochastic(x.astype(jnp.float32), dtype, noise)
 
     def zeros(self, like: jax.Array) -> Momentum:
         return Momentum(jnp.zeros_like(like, self.dtypes[0]), None)

@@ -29,7 +29,7 @@ from jax import lax
 
 from optax_mp._core.platforms import by_platform, fence
 from optax_mp._formats.groups import Groups
-from optax_mp._numerics.noise import dither_like, mix
+from optax_mp._numerics.noise import Rounding, dither_like, noise_like
 from optax_mp._numerics.rounding import from_bits, to_bits
 
 Spread = Callable[[jax.Array], jax.Array]
@@ -37,10 +37,12 @@ Spread = Callable[[jax.Array], jax.Array]
 _BINADE = 1 << 23  # a factor of two, in the bits of a float32
 _SPAN = 48 * _BINADE  # the most that a group's levels cover
 _FREE_SPAN = 14 * _BINADE  # the most that they cover for the sake of a few tiny elements
+_BITS_OF_256 = 0x43800000
 _LEVELS = 254
-_IN_A_THREAD = 4
+_IN_A_THREAD = 16
 _WIDEST_STEP = _BINADE // 4  # a little more than _SPAN with its margins, over _LEVELS
 _CEILING = 0x7F7E0000  # leaves room below inf to round up
+_INF = 0x7F800000
 _NONE = _CEILING >> 16  # the least of no values
 
 
@@ -57,16 +59,15 @@ def _magnitude(x: jax.Array) -> jax.Array:
     return to_bits(lax.stop_gradient(x)) & 0x7FFFFFFF
 
 
-def _round(x: jax.Array, least: int, greatest: int, key: jax.Array) -> jax.Array:
-    """Stochastic rounding to an integer within ±255, which is left in the result's low byte.
+def _round(x: jax.Array, least: int, greatest: int, noise: jax.Array) -> jax.Array:
+    """Stochastic rounding to an integer, less `least`. There may be 256 to choose from.
 
-    Adding 768 makes the mantissa a fixed-point number with 14 fractional bits, at a fifth of the
-    instructions of a conversion. The shift must stay: were the integer in the float's own lowest
-    bits, CUDA 13.0 would assemble their store as a saturating conversion of the float's value.
+    From 256 to 512 a float's mantissa is a fixed-point number with 15 fractional bits, which is far
+    cheaper to reach than by a conversion. The shift must stay: were the integer in the float's own
+    lowest bits, CUDA 13.0 would assemble their store as a conversion of the float's value.
     """
-    # Uniform in [0, 1), less the half of a fractional bit that the addition rounds up by.
-    dither = ((dither_like(x, key) >> 16).astype(x.dtype) - 1.5) * 2.0**-16
-    return to_bits(jnp.clip(x + dither, least, greatest) + 768) >> 14
+    fixed = to_bits(jnp.clip(x, least, greatest) + (256 - least))
+    return ((fixed + (noise >> 17).astype(jnp.int32)) >> 15) - (_BITS_OF_256 >> 15)
 
 
 def _scale_for(magnitude: jax.Array) -> jax.Array:
@@ -79,7 +80,8 @@ def fit_scale(groups: Groups, x: jax.Array) -> jax.Array:
 
 
 def encode_signed(spread: Spread, x: jax.Array, scale: jax.Array, key: jax.Array) -> jax.Array:
-    return _round(lax.stop_gradient(x) * spread(1 / scale), -127, 127, key).astype(jnp.int8)
+    level = _round(lax.stop_gradient(x) * spread(1 / scale), -127, 127, dither_like(x, key))
+    return (level - 127).astype(jnp.int8)
 
 
 def decode_signed(spread: Spread, quantized: jax.Array, scale: jax.Array) -> jax.Array:
@@ -90,22 +92,23 @@ def _ends(scales: Scales) -> tuple[jax.Array, jax.Array]:
     return scales.second_low.astype(jnp.int32) << 16, scales.second_high.astype(jnp.int32) << 16
 
 
-def _origin_and_step(spread: Spread, scales: Scales) -> tuple[jax.Array, jax.Array]:
+def _origin_and_step(scales: Scales) -> tuple[jax.Array, jax.Array]:
     """The bits of a float are its logarithm, linear between powers of two."""
     origin, end = _ends(scales)
-    step = jnp.maximum(lax.div(end - origin + _LEVELS - 1, np.int32(_LEVELS)), 1)
-    return spread(origin), spread(step)
+    return origin, jnp.maximum(lax.div(end - origin + _LEVELS - 1, np.int32(_LEVELS)), 1)
 
 
 def _second_bits(spread: Spread, quantized: jax.Array, scales: Scales) -> jax.Array:
     """The bits of the second moments. Level 0 stands for zero alone."""
-    origin, step = _origin_and_step(spread, scales)
-    return jnp.where(quantized == 0, 0, origin + (quantized.astype(jnp.int32) - 1) * step)
+    origin, step = _origin_and_step(scales)
+    bits = spread(origin) + (quantized.astype(jnp.int32) - 1) * spread(step)
+    return jnp.where(quantized == 0, 0, bits)
 
 
 def _root_power(bits: jax.Array, sign: int) -> jax.Array:
     """`2 ** (sign * e)`, where `2 ** e` is within a factor of two of the root of a float."""
-    return from_bits((127 + sign * (((bits >> 23) - 127) >> 1)) << 23)
+    power = ((bits >> 1) + (127 << 22)) & 0x7F800000
+    return from_bits(power if sign > 0 else (254 << 23) - power)
 
 
 def _bounded_bits(second: jax.Array) -> jax.Array:
@@ -120,29 +123,47 @@ class Spans(NamedTuple):
     greatest: jax.Array
 
 
-def _reduce(
-    axis: int, least: list[jax.Array], sums: list[jax.Array], greatest: list[jax.Array]
-) -> Any:
-    """One reduction, as in `reduce_together`, over integers that fit 15 bits."""
-    combiners = [lax.min] * len(least) + [lax.add] * len(sums) + [lax.max] * len(greatest)
-    starts = [np.int16(_NONE if combine is lax.min else 0) for combine in combiners]
+class _Statistic(NamedTuple):
+    """The least, the sum or the greatest in each group, of integers that are not negative.
+
+    Attributes:
+        narrow: Takes them to 15 bits, and keeps their order.
+    """
+
+    combine: Callable[[jax.Array, jax.Array], jax.Array]
+    of: jax.Array
+    narrow: Callable[[jax.Array], jax.Array] = lambda x: x
+
+
+def _reduce(axis: int, *statistics: _Statistic) -> list[jax.Array]:
+    """All in one kernel, as in `reduce_together`."""
+
+    def start(statistic: _Statistic, dtype: Any) -> np.generic:
+        return dtype(np.iinfo(dtype).max if statistic.combine is lax.min else 0)
 
     def combined(these: Any, those: Any) -> list[jax.Array]:
-        return [combine(a, b) for combine, a, b in zip(combiners, these, those)]
+        return [x.combine(a, b) for x, a, b in zip(statistics, these, those)]
 
     def at_once(*arrays: jax.Array) -> list[jax.Array]:
-        return list(lax.reduce([x.astype(jnp.int16) for x in arrays], starts, combined, [axis]))
+        narrow = [each.narrow(x).astype(jnp.int16) for each, x in zip(statistics, arrays)]
+        return list(lax.reduce(narrow, [start(x, np.int16) for x in statistics], combined, [axis]))
 
     def in_threads_first(*arrays: jax.Array) -> list[jax.Array]:
         # For one reduction of several arrays a GPU gives each thread two elements, and spends most
-        # of its instructions on passing results on. These it fuses into one kernel just as well.
-        def reduced(x: jax.Array, start: np.int16, combine: Callable) -> jax.Array:
-            partial = functools.reduce(combine, jnp.split(x.astype(jnp.int32), _IN_A_THREAD, axis))
-            return lax.reduce(partial, np.int32(start), combine, [axis]).astype(jnp.int16)
+        # of its instructions on passing results on. These it fuses into one kernel just as well,
+        # in which a thread loads a whole group, 16 bytes at a time.
+        def reduced(each: _Statistic, x: jax.Array) -> jax.Array:
+            runs = x.astype(jnp.int32).reshape(
+                *x.shape[:axis], -1, _IN_A_THREAD, *x.shape[axis + 1 :]
+            )
+            parts = jnp.unstack(runs, axis=axis + 1)
+            partial = each.narrow(functools.reduce(each.combine, parts))
+            whole = lax.reduce(partial, start(each, np.int32), each.combine, [axis])
+            return whole.astype(jnp.int16)
 
-        return list(map(reduced, arrays, starts, combiners))
+        return list(map(reduced, statistics, arrays))
 
-    arrays = *least, *sums, *greatest
+    arrays = (x.of for x in statistics)
     results = by_platform(*arrays, cpu=at_once, accelerator=in_threads_first, tpu=at_once)
     return [x.astype(jnp.int32) for x in results]
 
@@ -152,17 +173,22 @@ def _top_half(bits: jax.Array) -> jax.Array:
     return (jnp.minimum(bits, 0x7FC00000) + 0xFFFF) >> 16
 
 
-def _ratio_bound(first: jax.Array, second: jax.Array) -> jax.Array:
+def _least_but_zero(bits: jax.Array) -> _Statistic:
+    """The top half of the least magnitude that isn't zero, or `_NONE`. Zero wraps around."""
+    return _Statistic(lax.min, (bits - 1) & 0x7FFFFFFF, lambda x: jnp.minimum(x >> 16, _NONE))
+
+
+def _ratio_bound(first: jax.Array, second: jax.Array) -> _Statistic:
     """Quantizing lowers a moment by one level at most, so the ratio has a bound beforehand."""
-    ratio = first * _root_power(jnp.maximum(_bounded_bits(second) - _WIDEST_STEP, 0), -1)
-    return _top_half(_magnitude(ratio))
+    lowered = jnp.maximum(to_bits(lax.stop_gradient(second)) - _WIDEST_STEP, 0)
+    return _Statistic(lax.max, _magnitude(first * _root_power(lowered, -1)), _top_half)
 
 
 def initial_scales(groups: Groups, first: jax.Array, second: jax.Array, old: Scales) -> Scales:
     """Scales for moments that are at hand."""
     bits = _bounded_bits(second)
-    nonzero = jnp.where(bits == 0, _NONE, bits >> 16)
-    halves = _reduce(groups.within, [nonzero], [], [_top_half(bits), _ratio_bound(first, second)])
+    statistics = _least_but_zero(bits), _Statistic(lax.max, bits, _top_half)
+    halves = _reduce(groups.within, *statistics, _ratio_bound(first, second))
     least, greatest, ratio = (x << 16 for x in halves)
     return _fitted(Spans(least, least, greatest), ratio, old)
 
@@ -183,13 +209,16 @@ def next_scales(
     size, is_zero = _magnitude(grad), second_quantized == 0
     low_level, first_grad, total, count, high_level, high_grad, ratio = _reduce(
         groups.within,
-        [
-            jnp.where(is_zero, 255, second_quantized),
-            jnp.where(is_zero & (size > 0), size >> 16, _NONE),
-        ],
-        [second_quantized, ~is_zero],
-        [second_quantized, _top_half(size), _ratio_bound(*exact)],
+        _Statistic(lax.min, jnp.where(is_zero, 255, second_quantized)),
+        _least_but_zero(jnp.where(is_zero, size, 0)),
+        _Statistic(lax.add, second_quantized),
+        _Statistic(lax.add, ~is_zero),
+        _Statistic(lax.max, second_quantized),
+        _Statistic(lax.max, size, _top_half),
+        _ratio_bound(*exact),
     )
+    # `average` may have cut an inf short, which must end up in the scale.
+    ratio = jnp.where(high_grad < _INF >> 16, ratio, high_grad)
 
     def after(level: jax.Array, grad_half: jax.Array) -> jax.Array:
         second = from_bits(_second_bits(lambda x: x, level, old))
@@ -228,14 +257,13 @@ def _fitted(spans: Spans, ratio: jax.Array, old: Scales) -> Scales:
 def encode_moments(
     spread: Spread, first: jax.Array, second: jax.Array, scales: Scales, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    bits = _bounded_bits(second)
-    origin, step = _origin_and_step(spread, scales)
-    level = (bits - origin).astype(jnp.float32) * (1 / step.astype(jnp.float32))
-    second_quantized = jnp.where(bits == 0, 0, _round(level, 0, _LEVELS, key) + 1).astype(jnp.uint8)
+    bits, (origin, step) = to_bits(lax.stop_gradient(second)), _origin_and_step(scales)
+    level = (bits - spread(origin)).astype(jnp.float32) * spread(1 / step.astype(jnp.float32))
+    level = _round(level, 0, _LEVELS, noise_like(level, key, Rounding.SECOND_MOMENT))
     # Without the fences, each reader of the quantized values would compute them again.
-    second_quantized = fence(second_quantized, key)
+    second_quantized = fence(jnp.where(bits == 0, 0, level + 1).astype(jnp.uint8), key)
     ratio = first * _root_power(_second_bits(spread, second_quantized, scales), -1)
-    return fence(encode_signed(spread, ratio, scales.first_scale, mix(key)), key), second_quantized
+    return fence(encode_signed(spread, ratio, scales.first_scale, key), key), second_quantized
 
 
 def decode_moments(

@@ -68,7 +68,9 @@ class Matmuls(NamedTuple):
         if not self.cuts(side):
             return self.general(a, b, (axis, axis))
         edges = list(itertools.pairwise(side * i // self.panels for i in range(self.panels + 1)))
-        left, right = ([lax.slice_in_dim(x, *ends, axis=1 - axis) for ends in edges] for x in (a, b))
+        left, right = (
+            [lax.slice_in_dim(x, *ends, axis=1 - axis) for ends in edges] for x in (a, b)
+        )
         blocks = {}
         for i, j in itertools.combinations_with_replacement(panels, 2):
             block = self.general(left[i], right[j], (axis, axis))

@@ -34,7 +34,9 @@ class MatrixAxes(NamedTuple):
     def _sides(self, shape: Sequence[int], wide: bool) -> list[tuple[int, ...]]:
         """The axes of a matrix's rows and of its columns: the fewer first, or as they lie."""
         sides = [self.inputs, self.outputs]
-        return sorted(sides, key=lambda x: math.prod(shape[i] for i in x)) if wide else sorted(sides)
+        return (
+            sorted(sides, key=lambda x: math.prod(shape[i] for i in x)) if wide else sorted(sides)
+        )
 
     def to_stack(self, x: jax.Array, wide: bool) -> jax.Array:
         """As (matrices, rows, columns). If `wide`, with no more rows than columns."""

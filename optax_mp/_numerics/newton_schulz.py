@@ -168,7 +168,9 @@ def _one_by_one(
 
     def on(platform: str) -> Callable:
         def orthogonal(x: jax.Array) -> jax.Array:
-            stacker = _Stacker(x, MatrixAxes.last_two(2), Matmuls.of(platform, x.dtype, iteration.dtype))
+            stacker = _Stacker(
+                x, MatrixAxes.last_two(2), Matmuls.of(platform, x.dtype, iteration.dtype)
+            )
             return stacker.unstack(stacker.step(stacker.stack(iteration)[0], iteration))
 
         return orthogonal

@@ -1,5 +1,6 @@
 """Random bits for stochastic rounding, hashed from counters, so that no key is kept."""
 
+import enum
 from typing import Any
 
 import jax
@@ -37,6 +38,21 @@ def dither_like(x: jax.Array, key: jax.Array) -> jax.Array:
     return index * np.uint32(0x9E3779B1) + key
 
 
-def noise_like(x: jax.Array, key: jax.Array) -> jax.Array:
-    """`dither_like`, hashed so that the elements are independent too."""
-    return mix(dither_like(x, key))
+class Rounding(enum.Enum):
+    """What is rounded, with an odd factor that gives it random bits of its own from one hash."""
+
+    WEIGHT = 1
+    FIRST_MOMENT = 0x85EBCA6B
+    SECOND_MOMENT = 0x27D4EB2F
+
+
+def noise_like(x: jax.Array, key: jax.Array, rounding: Rounding) -> jax.Array:
+    """`dither_like`, hashed so that the top bits are independent between elements and roundings.
+
+    All roundings under one key share the hash but for its last multiplication, and so does the
+    compiler: on a GPU, instructions and not bytes bound the time of the compact steps.
+    """
+    dither = dither_like(x, key)
+    folded = dither ^ (dither >> 13)
+    # Without the square, elements at some distances would have a correlation of 0.1.
+    return folded * folded * np.uint32(rounding.value)

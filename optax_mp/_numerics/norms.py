@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core.dtypes import multiply, real_dtype, upcast
-from optax_mp._core.platforms import by_platform, opaque, reduce_together
+from optax_mp._core.platforms import by_platform, in_slices, opaque, reduce_together
 from optax_mp._core.sharding import is_on_a_mesh
 from optax_mp._numerics.packing import pack, sum_by_owner
 
@@ -25,6 +25,7 @@ from optax_mp._numerics.packing import pack, sum_by_owner
 _EXPONENTS = {4: (-90, 80, -60), 8: (-700, 600, -600)}
 _TILE = (16, 16)  # LLVM unrolls a reduction of 16, but not of 32, which takes three times as long
 _TILE_SIZE = _TILE[0] * _TILE[1]
+_FOLDS = 8
 _SMALL = 8192
 _SMALL_BLOCK = 64
 
@@ -69,8 +70,20 @@ def _tiled_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return sums + _sums(flat[whole:], dtype) if whole < x.size else sums
 
 
+def _folded_squares(x: jax.Array, dtype: np.dtype, axis: int) -> list[jax.Array]:
+    """`_squares`, with the parts of `axis` added up, where it has even ones.
+
+    A GPU's thread sums 16 elements, and spends as many instructions again on passing its sums on.
+    """
+    if x.shape[axis] % _FOLDS or in_slices.value:
+        return _squares(x, dtype)
+    parts = jnp.split(upcast(x), _FOLDS, axis)
+    return [functools.reduce(lax.add, each) for each in zip(*(_squares(y, dtype) for y in parts))]
+
+
 def _joint_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.stack(reduce_together(_squares(x, dtype), dtype.type(0), lax.add, *range(x.ndim)))
+    squares = _folded_squares(x, dtype, 0)
+    return jnp.stack(reduce_together(squares, dtype.type(0), lax.add, *range(x.ndim)))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -138,7 +151,7 @@ def _tiled_row_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _joint_row_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    sums = reduce_together(_squares(x, dtype), dtype.type(0), lax.add, x.ndim - 1)
+    sums = reduce_together(_folded_squares(x, dtype, -1), dtype.type(0), lax.add, x.ndim - 1)
     return jnp.stack(sums, -1)[..., None, :]
 
 

@@ -58,14 +58,32 @@ def nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return straight_through(x, _with_subnormals(bounded, dtype, normal, jnp.round))
 
 
-def stochastic(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
-    """One of the two neighbours of `x` in `dtype`, such that the mean is `x`."""
+def _carried(x: jax.Array, noise: jax.Array) -> jax.Array:
+    """The bits of `x` plus noise, whose top half is `x` rounded stochastically to bfloat16."""
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    # The bound keeps the sign and the lowest bit of the exponent, which is 0 in the last finite
+    # binade. So no carry makes an inf of a finite value, nor runs from a NaN into the sign.
+    return jnp.minimum(bits + (noise >> 16), bits | np.uint32(0x7F7FFFFF))
+
+
+def stochastic_value(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
+    """One of the two neighbours of `x` in `dtype`, such that the mean is `x`, as float32."""
+    if dtype == jnp.bfloat16:
+        return straight_through(x, from_bits(_carried(x, noise) & np.uint32(0xFFFF0000)))
     dropped, bounded = 23 - jnp.finfo(dtype).nmant, _saturate(x, dtype)
     offset = (noise >> (32 - dropped)).astype(jnp.int32)
     normal = from_bits((to_bits(bounded) + offset) & -(1 << dropped))
     fraction = offset.astype(jnp.float32) * 2.0**-dropped
     rounded = _with_subnormals(bounded, dtype, normal, lambda n: jnp.floor(n + fraction))
-    return straight_through(x, jnp.where(jnp.isnan(x), x, rounded).astype(dtype))
+    return straight_through(x, jnp.where(jnp.isnan(x), x, rounded))
+
+
+def stochastic(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
+    """`stochastic_value` in `dtype`. For bfloat16 that takes no conversion."""
+    if dtype != jnp.bfloat16:
+        return stochastic_value(x, dtype, noise).astype(dtype)
+    top_half = (_carried(x, noise) >> 16).astype(jnp.uint16)
+    return straight_through(x, lax.bitcast_convert_type(top_half, jnp.bfloat16))
 
 
 def add_unbiased(x: jax.Array, step: jax.Array, noise: jax.Array) -> jax.Array:

@@ -11,7 +11,8 @@ from optax_mp._chains import following
 from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
-from optax_mp._core.dtypes import multiply
+from optax_mp._core.dtypes import is_traced, multiply
+from optax_mp._core.platforms import by_platform
 from optax_mp._core.stacks import StackedSpec
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import as_updates, trainable
@@ -21,6 +22,19 @@ from optax_mp._formats.layout_options import LayoutOptions
 from optax_mp._formats.moments import MomentsSpec
 from optax_mp._numerics.norms import safe_sqrt
 from optax_mp._optimizers.descent import descend, on_upcast_leaves
+
+
+def _over(mean: jax.Array, root: jax.Array) -> jax.Array:
+    """`mean / root`, for a positive root. A GPU's division spends six instructions on guards."""
+
+    def divided(mean: jax.Array, root: jax.Array) -> jax.Array:
+        return mean / root.astype(mean.dtype)
+
+    def by_rsqrt(mean: jax.Array, root: jax.Array) -> jax.Array:
+        factor = jax.lax.rsqrt(root)
+        return multiply(multiply(mean, factor), factor)
+
+    return by_platform(mean, root, cpu=divided, accelerator=by_rsqrt, tpu=divided)
 
 
 @jax.tree_util.register_dataclass
@@ -33,9 +47,13 @@ class _Adam:
     eps: Any
     eps_root: Any
     nesterov: bool = dataclasses.field(metadata={"static": True})
+    eps_is_positive: bool = dataclasses.field(metadata={"static": True})  # and known to be
+
+    def newest(self, grad: jax.Array) -> jax.Array:
+        return multiply(grad, self.one_minus_b1)
 
     def mean(self, first: jax.Array, grad: jax.Array) -> jax.Array:
-        return multiply(grad, self.one_minus_b1) + multiply(first, self.b1)
+        return self.newest(grad) + multiply(first, self.b1)
 
     def mean_square(self, second: jax.Array, square: jax.Array) -> jax.Array:
         return multiply(square, self.one_minus_b2) + multiply(second, self.b2)
@@ -60,19 +78,26 @@ class _Adam:
             square += jnp.asarray(self.eps_root, square.dtype)
         return safe_sqrt(square)
 
-    def corrected_root(self, root: jax.Array, gains: jax.Array) -> jax.Array:
-        if self.eps_root is not None:
-            return self.root(root * root, gains)
-        return multiply(root, jnp.sqrt(gains[..., 1]))
+    def _corrected_mean(self, first: jax.Array, grad: jax.Array, gains: jax.Array) -> jax.Array:
+        mean = multiply(first, gains[..., 0])
+        return mean + multiply(grad, gains[..., 2]) if self.nesterov else mean
 
     def direction(
         self, first: jax.Array, root: jax.Array, grad: jax.Array, gains: jax.Array
     ) -> jax.Array:
-        mean = multiply(first, gains[..., 0])
-        if self.nesterov:
-            mean += multiply(grad, gains[..., 2])
+        mean = self._corrected_mean(first, grad, gains)
         root += jnp.asarray(self.eps, root.dtype)
-        return mean / jnp.where(root == 0, 1, root).astype(mean.dtype)
+        root = root if self.eps_is_positive else jnp.where(root == 0, 1, root)
+        return _over(mean, root)
+
+    def relative_direction(
+        self, first: jax.Array, grad: jax.Array, per_root: jax.Array, gains: jax.Array
+    ) -> jax.Array:
+        square = gains[..., 1].astype(first.dtype)
+        if self.eps_root is not None:
+            square += multiply(per_root, self.eps_root) * per_root
+        root = jnp.sqrt(square) + multiply(per_root, self.eps)
+        return _over(self._corrected_mean(first, grad, gains), root)
 
 
 def scale_by_adam(
@@ -132,7 +157,8 @@ def scale_by_adam(
     b2 = checks.decay_rate("b2", b2)
     eps = checks.epsilon("eps", eps)
     eps_root = None if eps_root is None else checks.epsilon("eps_root", eps_root)
-    rule = _Adam(b1, b2, 1 - b1, 1 - b2, eps, eps_root, bool(nesterov))
+    is_positive = not is_traced(eps) and bool(eps >= jnp.finfo(jnp.float32).tiny)
+    rule = _Adam(b1, b2, 1 - b1, 1 - b2, eps, eps_root, bool(nesterov), is_positive)
     options = LayoutOptions.checked(moments, mu_dtype, pack_below, alignment, stacked)
 
     def init(params: PyTree) -> AdamState:
@@ -145,7 +171,7 @@ def scale_by_adam(
         checks.gradients_fit(leaves, weights)
         checks.has_masters("scale_by_adam", step.params)
         directions, state = adam_store.step(
-            rule, leaves, step.state, options.of(weights), step.counts, step.norms.rows
+            rule, leaves, step.state, options.of(weights), step.counts, step.norms.rows, step.key
         )
         return Result(as_updates(step.grads, directions, step.params), state)
 

@@ -14,7 +14,7 @@ from optax_mp._core.state_arrays import Kind, of_kind
 from optax_mp._core.trees import PyTree, by_path, map_named, mirror, path_id, replace
 from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
 from optax_mp._numerics import rounding
-from optax_mp._numerics.noise import noise_like, salt
+from optax_mp._numerics.noise import Rounding, noise_like, salt
 from optax_mp._optimizers import compressible
 
 
@@ -40,7 +40,9 @@ def _is_bfloat16(x: Any) -> bool:
 
 @jax.jit
 def _rounded(x: jax.Array, key: jax.Array) -> jax.Array:
-    return rounding.stochastic(x.astype(jnp.float32), jnp.dtype(jnp.bfloat16), noise_like(x, key))
+    return rounding.stochastic(
+        x.astype(jnp.float32), jnp.dtype(jnp.bfloat16), noise_like(x, key, Rounding.FIRST_MOMENT)
+    )
 
 
 def compress_state(
@@ -95,7 +97,7 @@ def compress_state(
         return CompressedState(jnp.zeros((), jnp.int32), replace(state, compressed))
 
     def update(step: Step) -> Result:
-        grads, state, params, extra, counts, norms = step
+        grads, state, params, extra, counts, norms, _ = step
         checks.state_type("compress_state", state, CompressedState)
         checks.has_masters("compress_state", params)
         like = grads if params is None else params

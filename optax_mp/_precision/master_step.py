@@ -70,7 +70,9 @@ def _move(
     run: Flag,
 ) -> jax.Array:
     master = master + placed_like(update.astype(master.dtype), master)
-    return select(run, storage.reachable(weight, master, key), storage.unmoved(weight, kept))
+    master = storage.reachable(weight, master, key)
+    # With nothing kept, it is enough that `_difference` drops a step that doesn't count.
+    return master if kept is None else select(run, master, storage.unmoved(weight, kept))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -89,8 +91,8 @@ def _difference(weight: jax.Array, new_weight: jax.Array, ran: Flag) -> jax.Arra
     """
     start = upcast(weight)
     difference = -(start - new_weight.astype(start.dtype))
-    moves = jnp.isfinite(start) if ran is None else ran & jnp.isfinite(start)
-    return jnp.where(moves, difference, -0.0)
+    # One comparison for both: no weight moves if the step didn't run, and never an infinite one.
+    return jnp.where(jnp.abs(start) < select(ran, jnp.inf, 0.0), difference, -0.0)
 
 
 @dataclasses.dataclass
@@ -108,6 +110,8 @@ class _Step:
         self.formats = self.owner.formats(self.weights)
         kept = by_path(self.state.masters)
         self.kept = {path: kept.get(path) for path in self.formats}
+        count = self.state.rounding_count
+        self.key: Any = None if count is None else salt(self.owner.seed, count)
 
     def move(self, run: Flag) -> _Moved:
         masters = self.weights | {
@@ -125,23 +129,18 @@ class _Step:
             elif update is None:
                 moved[path] = storage.unmoved(weight, self.kept[path])
             else:
-                key = self._key(path) if storage.needs_noise else None
+                key = salt(self.key, path_id(path)) if storage.needs_noise else None
                 moved[path] = _move(
                     storage, weight, self.kept[path], masters[path], update, key, run
                 )
         return _Moved(moved, direct_updates, inner_state)
 
-    def _key(self, path: str) -> jax.Array:
-        assert self.state.rounding_count is not None
-        return salt(self.owner.seed, self.state.rounding_count, path_id(path))
-
     def _run_inner(self, masters: Leaves, run: Flag) -> tuple[Leaves, PyTree]:
         grads, norms = self.gradients(run)
         grads = {path: placed_like(x, masters[path]) for path, x in grads.items()}
         old = self.state.inner_state
-        step = Step(
-            mirror(self.params, grads), old, mirror(self.params, masters), self.extra, run, norms
-        )
+        trees = mirror(self.params, grads), old, mirror(self.params, masters)
+        step = Step(*trees, self.extra, run, norms, self.key)
         updates, new, _ = protocol.run(self.owner.inner.update, step)
         return trainable(updates), jax.tree.map(typed_like, new, old)
 

@@ -1,3 +1,5 @@
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,7 @@ import optax
 import pytest
 
 import optax_mp as omp
+from optax_mp._numerics import noise, rounding
 from tests.helpers import (
     INF,
     arr,
@@ -207,3 +210,61 @@ def test_cast(keep):
     }
     dtypes = [x.dtype for x in jax.tree.leaves(omp.cast(tree, "bfloat16", keep=keep))]
     assert dtypes == [f32, bf16, jnp.complex64, jnp.int32]
+
+
+def test_a_finite_value_rounds_to_a_finite_one_and_every_nan_of_arithmetic_stays():
+    largest = [0x7F7F0000, 0x7F7F0001, 0x7F7FFFFF, 0xFF7FFFFF]
+    others = [0x7F800000, 0xFF800000, 0x7FC00000, 0xFFC00000, 0x7FFFFFFF]  # the last is a GPU's
+    x = np.array(largest + others, np.uint32).view(np.float32)
+    expected = np.r_[np.sign(x[:4]) * float(jnp.finfo(bf16).max), x[4:]]
+    for fn in (rounding.stochastic, rounding.stochastic_value):
+        actual = fn(jnp.asarray(x), np.dtype(bf16), jnp.full(x.shape, 2**32 - 1, jnp.uint32))
+        np.testing.assert_array_equal(np.asarray(actual, np.float32), expected)
+
+
+def roundings(moments, steps):
+    """The errors of the weights and of each moment after each first step, as (steps, 128, 128)."""
+    adam = omp.scale_by_adam(0.0, 0.0, moments=moments)
+    tx = omp.mixed_precision(optax.chain(adam, optax.scale(0.003)), master="stochastic")
+    weights = jnp.ones((128, 128), bf16)
+    # Each row and each group has the same sizes, so that equal gradients get equal levels.
+    sizes = jnp.array([1.004, 0.5, 1.5, 1.004])[jnp.add.outer(jnp.arange(128), jnp.arange(128)) % 4]
+
+    def after(count):
+        state = optax.tree.set(tx.init(weights), rounding_count=count)
+        updates, state = tx.update(sizes, state, weights)
+        stored = omp.inner_state(state)[0]
+        return updates, *jax.tree.leaves((stored.first_moments, stored.second_moments))
+
+    stored = jax.jit(jax.vmap(after))(jnp.arange(steps))
+    chosen = np.asarray(sizes == 1.004)
+    return [np.asarray(x, np.float64)[:, chosen] for x in stored], np.float64(sizes[0, 0])
+
+
+def test_the_roundings_of_a_weight_and_of_its_moments_are_unbiased():
+    stored, size = roundings("bfloat16", 64)
+    ratio = stored[1] / np.sqrt(stored[2])
+    for x, exact in zip(stored, (0.003 * ratio, size, size**2)):
+        assert abs((x - exact).mean()) < 4 * x.std() / np.sqrt(x.size)
+
+
+@pytest.mark.parametrize("moments", ["bfloat16", "int8", "factored"])
+def test_the_roundings_of_a_weight_and_of_its_moments_are_independent(moments, also_as_on_a_gpu):
+    """They share one hash. Each combination of up and down must be as likely as the product."""
+    stored = roundings(moments, 64)[0]
+    ups = [x > x.min() for x in stored]
+    assert all(0.02 < x.mean() < 0.98 for x in ups)
+    for outcome in itertools.product([False, True], repeat=len(ups)):
+        each = [x == up for x, up in zip(ups, outcome)]
+        expected = np.prod([x.mean() for x in each])
+        assert np.all(each, 0).mean() == pytest.approx(expected, abs=0.004)
+
+
+@pytest.mark.parametrize("which", list(noise.Rounding))
+def test_noise_is_independent_between_elements_at_any_distance(which):
+    """A short hash could leave a stride at which whole rows round alike."""
+    for key in (0, 1, 0xDEADBEEF):
+        bits = noise.noise_like(jnp.zeros((512, 1024)), jnp.uint32(key), which)
+        spectrum = np.abs(np.fft.rfft(np.asarray(bits).ravel() / 2**32 - 0.5)) ** 2
+        correlations = np.fft.irfft(spectrum)
+        assert np.abs(correlations[1:] / correlations[0]).max() < 0.05
