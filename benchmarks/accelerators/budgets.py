@@ -40,13 +40,14 @@ class Case(NamedTuple):
 CASES = {
     "6.7B, no checkpoints": Case(LLAMA_2_7B, 24, has_checkpoints=False),
     "6.7B": Case(LLAMA_2_7B, 76, ()),
-    "8B, 16,384 tokens": Case(EIGHT_BILLION, 54, ("blockwise",), 16384),
+    "8B, 16,384 tokens": Case(EIGHT_BILLION, 54, (), 16384),
+    "8B, 32,768 tokens": Case(EIGHT_BILLION, 64, ("blockwise",), 32768),
     "32.5B, two bytes": Case(LARGEST, 72, tx=TWO_BYTES),
     "6.7B on eight devices, no checkpoints": Case(LLAMA_2_7B, 16, has_checkpoints=False, devices=8),
     "the fine-tune of Llama-2-7B (6.7B)": Case(LLAMA_2, 24),
     "the fine-tune of Mistral 7B (7.2B)": Case(MISTRAL, 26),
 }
-BOUNDED = "6.7B, no checkpoints", "8B, 16,384 tokens"
+BOUNDED = "6.7B, no checkpoints", "8B, 32,768 tokens"
 
 
 def _plan(case: Case) -> omp.StepPlan:
