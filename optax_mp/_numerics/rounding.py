@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from optax_mp._core.dtypes import upcast
+from optax_mp._core.platforms import by_platform
 
 _FLOAT16_QUANTUM = 2.0**-24  # the spacing of float16's subnormals
 _LARGEST_SPLIT = 0x7F7F7FFF  # the bits of the largest float32 that rounds to a finite bfloat16
@@ -79,11 +80,20 @@ def stochastic_value(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Arr
 
 
 def stochastic(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
-    """`stochastic_value` in `dtype`. For bfloat16 that takes no conversion."""
-    if dtype != jnp.bfloat16:
+    """`stochastic_value` in `dtype`."""
+
+    def by_cast(x: jax.Array, noise: jax.Array) -> jax.Array:
         return stochastic_value(x, dtype, noise).astype(dtype)
-    top_half = (_carried(x, noise) >> 16).astype(jnp.uint16)
-    return straight_through(x, lax.bitcast_convert_type(top_half, jnp.bfloat16))
+
+    def by_top_half(x: jax.Array, noise: jax.Array) -> jax.Array:
+        top_half = (_carried(x, noise) >> 16).astype(jnp.uint16)
+        return straight_through(x, lax.bitcast_convert_type(top_half, jnp.bfloat16))
+
+    if dtype != jnp.bfloat16:
+        return by_cast(x, noise)
+    # A GPU saves the conversion. Without one, a CPU would round again in each reader of the result,
+    # and so could not write it in place.
+    return by_platform(x, noise, cpu=by_cast, accelerator=by_top_half)
 
 
 def add_unbiased(x: jax.Array, step: jax.Array, noise: jax.Array) -> jax.Array:
@@ -110,11 +120,20 @@ def without(x: jax.Array, remainder: jax.Array) -> jax.Array:
 
 
 def _splittable_bits(x: jax.Array) -> jax.Array:
-    # Clipped as an integer, as their low half is stored: an assembler may take a narrow store of a
-    # float instruction's result for a conversion of its value.
-    bits = to_bits(x)
-    clipped = jnp.minimum(bits & ~_SIGN, _LARGEST_SPLIT) | (bits & _SIGN)
-    return jnp.where(jnp.isnan(x), _NAN, clipped)
+    """The bits of `x`, clipped to what rounds to a finite bfloat16, with one kind of NaN."""
+
+    def as_float(x: jax.Array) -> jax.Array:
+        largest = np.uint32(_LARGEST_SPLIT).view(np.float32)
+        return to_bits(jnp.where(jnp.isnan(x), jnp.nan, jnp.clip(x, -largest, largest)))
+
+    def as_integer(x: jax.Array) -> jax.Array:
+        # Their low half is stored, and CUDA's assembler may take a narrow store of a float
+        # instruction's result for a conversion of its value. A CPU would put these in memory.
+        bits = to_bits(x)
+        clipped = jnp.minimum(bits & ~_SIGN, _LARGEST_SPLIT) | (bits & _SIGN)
+        return jnp.where(jnp.isnan(x), _NAN, clipped)
+
+    return by_platform(x, cpu=as_float, accelerator=as_integer)
 
 
 def join(weight: jax.Array, remainder: jax.Array) -> jax.Array:
