@@ -21,6 +21,7 @@ from benchmarks.accelerators import (
     plot,
     speed,
     steps,
+    unrolled,
     zoo,
 )
 from benchmarks.accelerators.report import Report
@@ -43,6 +44,7 @@ PARTS = {
     "head": blocks.sharded_head,
     "budgets": budgets.plans,
     "speed": speed.steps,
+    "unrolled": unrolled.halved,
     "muon": muon.step,
     "offload": offload.peaks,
     "autocast": autocast.passes,

@@ -41,7 +41,7 @@ CASES = {
     "6.7B, no checkpoints": Case(LLAMA_2_7B, 24, has_checkpoints=False),
     "6.7B": Case(LLAMA_2_7B, 76, ()),
     "8B, 16,384 tokens": Case(EIGHT_BILLION, 54, (), 16384),
-    "8B, 32,768 tokens": Case(EIGHT_BILLION, 64, ("blockwise",), 32768),
+    "8B, 32,768 tokens": Case(EIGHT_BILLION, 64, ("offload",), 32768),
     "32.5B, two bytes": Case(LARGEST, 72, tx=TWO_BYTES),
     "6.7B on eight devices, no checkpoints": Case(LLAMA_2_7B, 16, has_checkpoints=False, devices=8),
     "the fine-tune of Llama-2-7B (6.7B)": Case(LLAMA_2, 24),

@@ -4,6 +4,7 @@ A comparison of positions and a constant array are worked out exactly. Anything 
 value of its dtype, so what isn't proved isn't assumed.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -208,7 +209,9 @@ class Diagonals:
         return _stored(_of_primitive(value, operands), value.dtype)
 
     def bounds(self, last: Spot, given: Mapping[Spot, Bounds] | None = None) -> Bounds:
-        known, operands = self.known | dict(given or {}), dict[Spot, Any]()
+        # What follows from `given` holds for this call alone.
+        known = collections.ChainMap(dict(given), self.known) if given else self.known
+        operands: dict[Spot, Any] = {}
 
         def needs(spot: Spot) -> list[Spot]:
             name = spot.value.name
@@ -219,6 +222,4 @@ class Diagonals:
         with np.errstate(all="ignore"):
             for spot in (x for x in in_order([last], needs) if x not in known):
                 known[spot] = self._of(spot, operands[spot] and [known[x] for x in operands[spot]])
-        if not given:
-            self.known = known
         return known[last]

@@ -15,6 +15,7 @@ from optax_mp._attention.masks import Band
 from optax_mp._attention.recognition import Link
 from optax_mp._attention.sides import Arrays, Sides, Spot
 from optax_mp._programs import constants
+from optax_mp._programs.graph import in_order
 
 NEUTRAL = constants.COPIES - {"stop_gradient"}
 _LEAST_SHARED = 8  # the mean of fewer keys is no better a centre than zero
@@ -64,7 +65,14 @@ def terms_of(links: Sequence[Link], frame: Frame, band: Band, diagonals: Diagona
     """Or the link that is none of these."""
     constant = functools.partial(masks.constant_within, band=band, diagonals=diagonals)
     everywhere = band.widened(frame)
-    values = {x: constant(x) for x in list(diagonals.known) if x.queries and x.keys}
+
+    def is_judged(spot: Spot) -> bool:
+        return bool(spot.queries and spot.keys) and spot in diagonals.known
+
+    # Only its own masks: `diagonals` also knows those of all earlier layers.
+    beside = (x for link in links for x in sides.beside(link, frame) if x and is_judged(x))
+    own = in_order(beside, lambda spot: filter(is_judged, spot.operands() or []))
+    values = {x: constant(x) for x in own}
     terms = Terms(band, Sides(frame, {spot: x for spot, x in values.items() if x is not None}))
 
     def takes(index: int, link: Link, spots: list[Any]) -> bool:

@@ -1,5 +1,6 @@
 """`autocast`, and the way out of it."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -14,7 +15,7 @@ from optax_mp._core import checks
 from optax_mp._fusion import support
 from optax_mp._programs import jaxprs
 from optax_mp._programs.precision import KEPT_SCOPE
-from optax_mp._programs.wrappers import wrapped
+from optax_mp._programs.wrappers import wrapped, wrapper_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,7 +104,25 @@ def autocast(
         recompute,
         support.checked(attention),
     )
-    return wrapped(fn, Interpreter(policy))
+    named = {"attention": attention, "products": products, "keep": keep, "lower": lower}
+    given: dict[str, Any] = {name: x for name, x in named.items() if x is not None}
+    given["dtype"] = target
+    given |= {} if recompute else {"recompute": False}
+    given |= {} if reduced_in == target else {"reduce_dtype": reduced_in}
+    return wrapped(fn, _Autocast(policy, given))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Autocast(Interpreter):
+    options: dict[str, Any] = dataclasses.field(compare=False)  # those that matter to a loss
+
+
+def without_autocast(fn: Callable) -> tuple[Callable, dict[str, Any]]:
+    """The function inside an `autocast`, and its options; or `fn` itself, and none."""
+    wrapper = wrapper_of(fn)
+    if wrapper is None or not isinstance(wrapper.run, _Autocast):
+        return fn, {}
+    return wrapper.fn, wrapper.run.options
 
 
 def _in_kept_scope(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -85,6 +85,18 @@ def _completed(part: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: y if x is None else x, part, tree, is_leaf=lambda x: x is None)
 
 
+def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("has_aux is True, but the loss returns no pair. Return (value, aux).")
+    loss, aux = result if has_aux else (result, None)
+    if isinstance(loss, tuple | list | dict):
+        raise TypeError(
+            f"The loss must be a scalar, but is a {type(loss).__name__}. To return more beside it, "
+            "return (value, aux), and pass has_aux=True."
+        )
+    return loss, aux
+
+
 def value_and_grad(
     fn: Callable, state: Any, *, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable:
@@ -137,7 +149,7 @@ def value_and_grad(
                     now[position] = _completed(now[position], given[position])
             with scaling.is_scaled_outside(True):
                 result = fn(*(now[i] for i in range(len(args))), **{k: now[k] for k in kwargs})
-            loss, aux = result if has_aux else (result, None)
+            loss, aux = _loss_and_aux(result, has_aux)
             return scaling.with_scaled_gradient(loss, scale), aux
 
         if objects or any(map(nnx.is_mutable, parts)):

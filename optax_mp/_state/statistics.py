@@ -18,11 +18,27 @@ from optax_mp._core.links import bare_scalers
 from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.updates import select
+from optax_mp._formats.adam_store import AdamState
 from optax_mp._numerics.norms import global_norm
+from optax_mp._optimizers.lion import LionState
+from optax_mp._optimizers.muon.transformations import MuonState
 from optax_mp._precision.accumulation import WeightedWindowState, Window, has_stepped
 from optax_mp._precision.loss_scales import DynamicScaleState, was_unheard
+from optax_mp._precision.master_step import MasterState
 from optax_mp._precision.wrapper import MixedPrecisionState, ZeroingState
 from optax_mp._state.reading import checked_state, loss_scale
+
+# The fields that count an optimizer's steps. Others named `count` start again, or count windows.
+_COUNTS = (
+    (MasterState, "rounding_count"),
+    (AdamState, "count"),
+    (LionState, "lion_count"),
+    (MuonState, "muon_count"),
+    (optax.ScaleByAdamState, "count"),
+    (optax.ScaleByLionState, "count"),
+    (optax.ScaleByScheduleState, "count"),
+    (optax.FactoredState, "count"),
+)
 
 
 class Skips(NamedTuple):
@@ -93,6 +109,15 @@ def _mean_norm(window: Window) -> jax.Array:
     return jnp.where(unboxed(window.window_finite) > 0, norm, 0)
 
 
+def _steps(state: PyTree) -> jax.Array | None:
+    """A count outside the wrapper would count skipped steps and micro-batches too."""
+    found: list[jax.Array] = []
+    for _, record in search.walk(search.find(state, MasterState) or state):
+        names = (name for kind, name in _COUNTS if isinstance(record, kind))
+        found += (unboxed(x) for name in names if (x := getattr(record, name)) is not None)
+    return functools.reduce(jnp.maximum, [x.astype(jnp.int32) for x in found]) if found else None
+
+
 def stats(state: Any) -> dict[str, jax.Array]:
     """The numbers to log about the last call of `update`. It works under `jit` too.
 
@@ -104,7 +129,8 @@ def stats(state: Any) -> dict[str, jax.Array]:
         next loss. `skipped`, `skipped_total` and `skipped_in_a_row` count overflows and
         `skip_step`s. For a scaler that is bare in its chain, `overflowed` and `overflowed_total`
         count its overflows, skipped or not: one of optax's optimizers steps on zeros. `stepped`
-        tells whether the optimizer inside `mixed_precision` ran.
+        tells whether the optimizer inside `mixed_precision` ran, and `steps` how often it has, if
+        it keeps a count, as Adam, Lion, Muon, Adafactor and a schedule do.
         `grad_norm` is the unscaled global norm as `mixed_precision` measured it, or else the norm
         of the first clipper's input. With gradient accumulation, `window_grad_norm` is the norm of
         the mean so far. `clipped` tells whether a clipper changed the gradient, and `clipped_total`
@@ -130,6 +156,8 @@ def stats(state: Any) -> dict[str, jax.Array]:
         found["skipped"] = skipped.last
         found["skipped_total"] = skipped.total
         found["skipped_in_a_row"] = skipped.in_a_row
+    if (steps := _steps(state)) is not None:
+        found["steps"] = steps
     if wrappers:
         found["stepped"] = _any(map(_stepped, wrappers))
         found["grad_norm"] = functools.reduce(jnp.hypot, [unboxed(x.grad_norm) for x in wrappers])

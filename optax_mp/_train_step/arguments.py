@@ -1,10 +1,12 @@
 """A step's arguments as a list of arrays, and all else about them as a key for its plan."""
 
+import collections
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,19 +17,20 @@ from optax_mp._core.dtypes import is_traced
 from optax_mp._core.platforms import Target, default_device
 from optax_mp._core.trees import PyTree
 from optax_mp._programs.tracing import is_array
+from optax_mp._train_step.loops import Arguments, Loop
 
-_SPLIT = (
-    "If the model has only parameters, pass params from graph, params = nnx.split(model), and call "
-    "nnx.merge(graph, params) in the loss. With batch statistics or dropout, write the step under "
-    "nnx.jit, with optax_mp.value_and_grad(optax_mp.autocast(loss), optimizer)."
+T = TypeVar("T")
+
+_IN_PLACE = (
+    "Pass the model and its nnx.Optimizer themselves, as step(model, optimizer, *batch), to a "
+    "train_step(loss) that has no tx."
 )
+_REMEMBERED = 16  # shapes of batches
 
 
 def _refuse_objects(tree: PyTree) -> None:
     if nnx.holds_mutable(tree):
-        raise TypeError(
-            f"train_step takes trees, and can't change an NNX object in place. {_SPLIT}"
-        )
+        raise TypeError(f"A step of trees can't change an NNX object in place. {_IN_PLACE}")
 
 
 def refuse_nnx_statistics(params: PyTree) -> None:
@@ -37,7 +40,7 @@ def refuse_nnx_statistics(params: PyTree) -> None:
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             raise TypeError(
                 f"train_step trains all that is in params, but {name!r} is a {type(x).__name__}, "
-                f"and no nnx.Param. {_SPLIT}"
+                f"and no nnx.Param. {_IN_PLACE}"
             )
 
 
@@ -94,15 +97,19 @@ def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 
 class Signature(NamedTuple):
-    """Of the tree `(params, state, batch, extra)`, whose first `carried` arrays are donated."""
+    """Of `Arguments`. The first `carried` arrays, the weights and the state, are donated."""
 
+    loop: Loop
     structure: Any
     settings: tuple[tuple[int, Hashable], ...]  # the leaves that are no arrays, by position
     types: tuple[jax.ShapeDtypeStruct, ...]
     carried: int
+    of_the_model: int  # how many arrays of the model state follow those
     context: _Context
 
-    def tree(self, arrays: Sequence[Any]) -> PyTree:
+    def tree(self, arrays: Sequence[Any]) -> Arguments:
+        if not self.settings:
+            return self.structure.unflatten(arrays)
         given, settings = iter(arrays), dict(self.settings)
         places = range(self.structure.num_leaves)
         return self.structure.unflatten(
@@ -121,7 +128,8 @@ class Signature(NamedTuple):
     @property
     def target(self) -> Target:
         """The batch is taken to be the last argument that is cut along its first axis."""
-        specs = (getattr(x.sharding, "spec", ()) for x in reversed(self.types[self.carried :]))
+        batch = self.types[self.carried + self.of_the_model :]
+        specs = (getattr(x.sharding, "spec", ()) for x in reversed(batch))
         axes = next((x[0] for x in specs if x and x[0]), ())
         return Target(next(iter(self.devices)).platform, (axes,) if isinstance(axes, str) else axes)
 
@@ -135,8 +143,8 @@ def bytes_on_a_device(x: jax.ShapeDtypeStruct) -> int:
     return elements_on_a_device(x) * x.dtype.itemsize
 
 
-def taken_apart(params: PyTree, state: PyTree, batch: tuple, extra: dict) -> tuple[list, Signature]:
-    _refuse_objects(tree := (params, state, batch, extra))
+def taken_apart(loop: Loop, tree: Arguments) -> tuple[list, Signature]:
+    _refuse_objects(tree)
     leaves, structure = jax.tree.flatten(tree)
     flags = _are_arrays(tree)
     arrays = [x for x, is_taken in zip(leaves, flags) if is_taken]
@@ -149,5 +157,75 @@ def taken_apart(params: PyTree, state: PyTree, batch: tuple, extra: dict) -> tup
                 f"train_step got a {type(setting).__name__}, which is no array and can't be "
                 "hashed. Pass arrays, in dictionaries, lists or other pytrees."
             )
-    carried = sum(flags[: len(jax.tree.leaves((params, state)))])
-    return arrays, Signature(structure, settings, _types(arrays), carried, _context.eval_shape())
+    carried, with_the_model = (sum(flags[: len(jax.tree.leaves(tree[:n]))]) for n in (2, 3))
+    counts = carried, with_the_model - carried
+    return arrays, Signature(
+        loop, structure, settings, _types(arrays), *counts, _context.eval_shape()
+    )
+
+
+_PLACED_TYPE = operator.attrgetter("aval", "sharding", "committed")
+
+
+def _mark(x: Any) -> Any:
+    """All that `_types` reads of an array or a number. For anything else, it equals nothing."""
+    if hasattr(x, "aval") and not is_traced(x):
+        return _PLACED_TYPE(x)
+    return (
+        (type(x), jax.typeof(x))
+        if isinstance(x, np.ndarray | np.generic | int | float)
+        else object()
+    )
+
+
+def _marks(arrays: Sequence[Any]) -> list[Any]:
+    try:
+        return list(map(_PLACED_TYPE, arrays))
+    except AttributeError:
+        return list(map(_mark, arrays))
+
+
+class Recent(Generic[T]):
+    """What was found for the last few signatures, to look up at a fraction of their cost.
+
+    A step's results share their types and shardings with its earlier results. So lists of those
+    compare by identity, where a signature would hash every one in Python.
+    """
+
+    def __init__(self) -> None:
+        self._entries: collections.deque[list[Any]] = collections.deque(maxlen=_REMEMBERED)
+
+    @staticmethod
+    def _marks(arrays: Sequence[Any], signature: Signature) -> tuple[list[Any], list[Any]]:
+        """The batch's come first, as they are the few that tell two signatures apart."""
+        count = signature.carried + signature.of_the_model
+        return _marks(arrays[count:]), _marks(arrays[:count])
+
+    def add(self, arrays: Sequence[Any], signature: Signature, found: T) -> None:
+        self._entries.appendleft([signature, self._marks(arrays, signature), found])
+
+    def get(self, loop: Loop, tree: Arguments) -> tuple[list[Any], Signature, T] | None:
+        leaves, structure = jax.tree.flatten(tree)
+        context, marks = _context.eval_shape(), dict[tuple, Any]()
+        for entry in self._entries:
+            signature, known, found = entry
+            if (signature.context, signature.structure, signature.loop) != (
+                context,
+                structure,
+                loop,
+            ):
+                continue
+            settings = dict(signature.settings)
+            if not all(_is_same_setting(leaves[place], x) for place, x in settings.items()):
+                continue
+            arrays = [x for i, x in enumerate(leaves) if i not in settings] if settings else leaves
+            if (places := tuple(settings)) not in marks:
+                marks[places] = self._marks(arrays, signature)
+            if marks[places] == known:
+                entry[1] = marks[places]
+                return arrays, signature, found
+        return None
+
+
+def _is_same_setting(new: Any, old: Any) -> bool:
+    return type(new) is type(old) and new == old

@@ -13,6 +13,7 @@ import optax
 from optax_mp._autocast.transform import autocast
 from optax_mp._blockwise import stretches
 from optax_mp._blockwise.transform import blockwise
+from optax_mp._core import checks
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree, by_path, map_named
 from optax_mp._in_backward.transform import step_in_backward
@@ -21,8 +22,9 @@ from optax_mp._programs.graph import Call
 from optax_mp._saving.choosing import Choice
 from optax_mp._saving.transform import saving
 from optax_mp._state.gradients import value_and_grad
-from optax_mp._train_step import checkpoints
+from optax_mp._train_step import checkpoints, model_state
 from optax_mp._train_step.arguments import only_arrays
+from optax_mp._train_step.loops import Loop
 
 Remedies = tuple[str, ...]
 # What each multiplied the time of an 8B Llama's step by, on an H100.
@@ -35,9 +37,9 @@ class Form(NamedTuple):
     saved_bytes: float | None = None  # for `save_matmuls`; None leaves the checkpoints as they are
 
 
-def dtype_for(params: PyTree) -> Any:
-    found = {getattr(x, "dtype", None) for x in jax.tree.leaves(params)}
-    if not any(x is not None and jnp.issubdtype(x, jnp.inexact) for x in found):
+def dtype_for(params: PyTree, frozen: PyTree) -> Any:
+    found = {x.dtype for x in jax.tree.leaves((params, frozen)) if is_inexact(x)}
+    if not any(map(is_inexact, jax.tree.leaves(params))):
         raise TypeError(
             f"train_step got a {type(params).__name__} with no floating-point array as params. "
             "Call step(params, state, *batch)."
@@ -61,10 +63,10 @@ def has_large_matmuls(loss: Call) -> bool:
 
 class Forms(NamedTuple):
     loss: Callable
-    tx: optax.GradientTransformationExtraArgs
+    loop: Loop
     has_aux: bool
     attention: Callable | str | None
-    products: str | None
+    options: dict[str, Any]  # the other keywords of `autocast`
     dtype: Any
     max_bytes: int  # of a block
     loss_keywords: tuple[str, ...] = ()
@@ -72,14 +74,18 @@ class Forms(NamedTuple):
     is_for_a_gpu: bool = False
     has_large_matmuls: bool = False
 
+    @property
+    def tx(self) -> optax.GradientTransformationExtraArgs:
+        return checks.transformation("tx", self.loop.tx)
+
     def _options(self, remedies: Remedies) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those of `blockwise`, or none if it isn't needed, and those of `autocast`."""
         of_blockwise: dict[str, Any] = {}
-        of_autocast = {"products": self.products} if self.products else {}
+        of_autocast = dict(self.options)
         if "blockwise" in remedies or "offload" in remedies:
             of_blockwise["max_bytes"] = self.max_bytes if "blockwise" in remedies else math.inf
         if self.attention is not None:
-            (of_blockwise or of_autocast)["attention"] = self.attention  # type: ignore[assignment]
+            (of_blockwise or of_autocast)["attention"] = self.attention
         return of_blockwise | ({"offload": True} if "offload" in remedies else {}), of_autocast
 
     def compiler_options(self, form: Form) -> dict[str, Any] | None:
@@ -111,26 +117,33 @@ class Forms(NamedTuple):
 
     def step(self, form: Form, tell: Callable[[Choice], None] = lambda _: None) -> Callable:
         remedies, (of_blockwise, of_autocast) = form.remedies, self._options(form.remedies)
-        loss = checkpoints.checkpointed(self.loss) if "checkpoint" in remedies else self.loss
+        loss = self.loop.loss(self.loss, self.has_aux)
+        loss = checkpoints.checkpointed(loss) if "checkpoint" in remedies else loss
         loss = blockwise(loss, **of_blockwise) if of_blockwise else loss
         loss = autocast(loss, self.dtype, **of_autocast)
         loss = loss if form.saved_bytes is None else saving(loss, form.saved_bytes, tell)
 
-        def step(params: PyTree, state: PyTree, batch: tuple, keywords: dict) -> tuple:
-            gradient = value_and_grad(loss, state, has_aux=self.has_aux)
+        def step(params: PyTree, state: PyTree, old: PyTree, batch: tuple, keywords: dict) -> tuple:
+            """It also returns the model state's changes, by path, and the loss's result."""
+            gradient = value_and_grad(loss, state, has_aux=self.has_aux or self.loop.is_mutable)
             extra = dict(keywords)
             own = {name: extra.pop(name) for name in self.loss_keywords}
-            value, grads = gradient(params, *batch, **own)
+            if self.loop.is_mutable:
+                (_, (value, changes)), grads = gradient(params, old, *batch, **own)
+            else:
+                (value, grads), changes = gradient(params, *batch, **own), {}
             scalar = value[0] if self.has_aux else value
             updates, state = self.update(grads, state, params, scalar, extra)
             steps = by_path(updates)
-            return map_named(lambda path, x: _applied(x, steps.get(path)), params), state, value
+            params = map_named(lambda path, x: _applied(x, steps.get(path)), params)
+            changes = model_state.settled(changes, old, state, self.loop.is_statistic)
+            return params, state, changes, value
 
         return step_in_backward(step) if "step_in_backward" in remedies else step
 
-    def code(self, form: Form, scans: Sequence[str]) -> str:
+    def code(self, form: Form, checkpointed: Sequence[str]) -> str:
         remedies, (of_blockwise, of_autocast) = form.remedies, self._options(form.remedies)
-        lines = [f"# with jax.checkpoint around the body of the scan at {x}" for x in scans]
+        lines = [f"# with jax.checkpoint around {x}" for x in checkpointed]
         lines = lines if "checkpoint" in remedies else []
         if of_blockwise:
             lines.append(f"loss = omp.blockwise(loss{_as_keywords(of_blockwise)})")
@@ -138,19 +151,9 @@ class Forms(NamedTuple):
         if form.saved_bytes is not None:
             limit = {"max_bytes": form.saved_bytes} if form.saved_bytes < math.inf else {}
             lines.append(f"loss = omp.save_matmuls(loss{_as_keywords(limit)})")
-        options = {"compiler_options": x} if (x := self.compiler_options(form)) else {}
-        lines.append(f"@jax.jit(donate_argnums=(0, 1){_as_keywords(options)})")
+        lines.append(self.loop.decorator(self.compiler_options(form)))
         lines += ["@omp.step_in_backward"] * ("step_in_backward" in remedies)
-        aux = ", has_aux=True" * self.has_aux
-        named = "".join(f", {name}" for name in self.loss_keywords)
-        passed = "".join(f", {name}={name}" for name in self.loss_keywords)
-        value = f", value=value{'[0]' * self.has_aux}" * self.passes_value
-        lines += [
-            f"def step(params, state, *batch{named}, **extra):",
-            f"    value, grads = omp.value_and_grad(loss, state{aux})(params, *batch{passed})",
-            f"    updates, state = tx.update(grads, state, params{value}, **extra)",
-            "    return optax.apply_updates(params, updates), state, value",
-        ]
+        lines += self.loop.code(self.has_aux, self.loss_keywords, self.passes_value)
         return "\n".join(lines)
 
     def ladder(self, loss: Call, has_a_host: bool) -> list[Remedies]:
@@ -158,7 +161,7 @@ class Forms(NamedTuple):
         nodes = list(loss.walk())
         matmuls = (x.results[0] for x in nodes if stretches.is_matmul(x))
         applies = {
-            "checkpoint": any(map(checkpoints.lacks_one, nodes)),
+            "checkpoint": bool(checkpoints.places(loss)),
             "blockwise": any(costs.bytes_on_a_device(x) > self.max_bytes for x in matmuls),
             "offload": has_a_host,
             "step_in_backward": True,
@@ -171,10 +174,14 @@ class Forms(NamedTuple):
 
 
 def _as_keywords(options: dict[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        return "kernel" if callable(value) else "math.inf" if value == math.inf else repr(value)
+    def shown(name: str, value: Any) -> str:
+        if name == "reduce_dtype":
+            return f"jnp.{jnp.dtype(value)}"
+        if callable(value):  # the reader has to put it there
+            return "kernel" if name == "attention" else name
+        return "math.inf" if value == math.inf else repr(value)
 
-    return "".join(f", {name}={shown(value)}" for name, value in options.items())
+    return "".join(f", {name}={shown(name, value)}" for name, value in options.items())
 
 
 def _applied(weight: Any, update: Any) -> Any:

@@ -128,15 +128,17 @@ class Guard:
                 )
         return None
 
-    def cleared(self, arrays: list[Any]) -> tuple[list[Any], str | None]:
-        """The arguments to call with, and why the call would fail, if it would."""
-        found = pools(self._devices)
-        if not (found or self._needs.pinned):
-            return arrays, None
-        new = self._needs.temporaries + self._needs.results + bytes_to_transfer(arrays, self._types)
-        if any(new > pool.block for pool in found):
+    def cleared(self, arrays: list[Any], transferred: int) -> tuple[list[Any], str | None]:
+        """The arguments to call with, and why the call would fail, if it would.
+
+        `transferred` is their `bytes_to_transfer`.
+        """
+        new = self._needs.temporaries + self._needs.results + transferred
+        if any(new > min(pool.block, pool.free) for pool in pools(self._devices)):
             # The batch may find room elsewhere, or may take it from the block. Let it show.
             arrays = list(map(_transferred, arrays, self._types))
+        elif not self._needs.pinned:
+            return arrays, None
         if self._shortage(arrays) is None:
             return arrays, None
         wait_for_running_work()

@@ -2,11 +2,12 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 
 from optax_mp._core.progress import Progress
+from optax_mp._core.trees import by_path
 from optax_mp._core.warn import quietly, warn
 from optax_mp._programs import costs, liveness
 from optax_mp._programs.graph import Call
@@ -21,6 +22,7 @@ from optax_mp._train_step.plans import StepPlan, named
 _SAFETY = 0.9  # no form that fits may be passed over, so the estimate must stay low
 _LEAST_SEEN = 1 / 3  # of what a remedy saves, the estimate sees at least this part
 _TRIES_TO_SAVE = 3
+_SMALLER_BLOCKS, _SMALLEST_BLOCK = 8, 2**14
 
 
 class Chosen(NamedTuple):
@@ -35,7 +37,12 @@ class _Compiled(NamedTuple):
 
 
 class Search:
-    def __init__(self, forms: Forms, signature: Signature, budget: Budget) -> None:
+    """`earlier_peak` is the least that a search with larger blocks has found."""
+
+    def __init__(
+        self, forms: Forms, signature: Signature, budget: Budget, earlier_peak: float = math.inf
+    ) -> None:
+        self._earlier_peak = earlier_peak
         self._forms, self._signature, self._budget = forms, signature, budget
         self._progress = Progress("train_step")
         self._warnings: dict[Form, list[str]] = {}
@@ -61,17 +68,20 @@ class Search:
         carried, others = signature.types[: signature.carried], signature.types[signature.carried :]
 
         def flat(carried: tuple, others: tuple) -> tuple:
-            params, state, value = step(*signature.tree([*carried, *others]))
+            given = signature.tree([*carried, *others])
+            params, state, changes, value = step(*given)
             results = tuple(filter(is_array, jax.tree.leaves((params, state))))
             if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in carried]:
                 raise TypeError(
                     "The optimizer changes the shapes or dtypes of its state, as optax's own do "
                     "with 16-bit weights. Put it inside mixed_precision."
                 )
-            return results, value
+            of_the_model = (path for path, x in by_path(given.model_state).items() if is_array(x))
+            return results, tuple(map(changes.get, of_the_model)), value
 
         self._progress.show(f"tracing {named(form.remedies)}")
-        placed = tuple(x.sharding for x in carried), None
+        returned = carried, others[: signature.of_the_model]
+        placed = *(tuple(x.sharding for x in each) for each in returned), None
         with quietly() as self._warnings[form]:
             options = self._forms.compiler_options(form)
             jitted = jax.jit(flat, donate_argnums=0, out_shardings=placed, compiler_options=options)
@@ -137,9 +147,12 @@ class Search:
         return self._saving_some(least) if may_save else least
 
     def _loss(self) -> Call:
-        params, _, batch, keywords = self._signature.tree(self._signature.types)
+        params, _, of_the_model, batch, keywords = self._signature.tree(self._signature.types)
         own = {name: keywords[name] for name in self._forms.loss_keywords}
-        with quietly(), tracing(self._forms.loss, (params, *batch), own, upcast=True) as traced:
+        loop = self._signature.loop
+        loss = loop.loss(self._forms.loss, self._forms.has_aux)
+        args = (params, of_the_model, *batch) if loop.is_mutable else (params, *batch)
+        with quietly(), tracing(loss, args, own, upcast=True) as traced:
             return Call(traced.program)
 
     def _pruned(self, found: _Compiled, ladder: list[Remedies]) -> _Compiled:
@@ -151,7 +164,7 @@ class Search:
                 found = self._fitting(fewer) or found
         return found
 
-    def _first_that_fits(self, ladder: list[Remedies]) -> _Compiled:
+    def _first_that_fits(self, ladder: list[Remedies]) -> _Compiled | None:
         for remedies in filter(self._may_fit, ladder):
             if found := self._fitting(remedies):
                 return found
@@ -159,10 +172,23 @@ class Search:
         for remedies in dict.fromkeys([min(ladder, key=self._estimate), ladder[-1]]):
             if remedies not in self._peaks and (found := self._fitting(remedies)):
                 return self._pruned(found, ladder)
+        return None
+
+    def _with_smaller_blocks(self, loss: Call) -> "Search | None":
+        """A search that may succeed where this one has failed."""
+        forms = self._forms._replace(max_bytes=self._forms.max_bytes // _SMALLER_BLOCKS)
+        least = min(self._peaks.values())
+        has_helped = least < self._earlier_peak - self._forms.max_bytes
+        has_blocks = any("blockwise" in x for x in forms.ladder(loss, has_a_host=False))
+        if forms.max_bytes < _SMALLEST_BLOCK or not (has_helped and has_blocks):
+            return None
+        return Search(forms, self._signature, self._budget, least)
+
+    def _refuse(self) -> NoReturn:
         if needs := self._beyond_the_pinned_pool:
             remedy = memory.pinned_remedy(min(needs), self._budget.pinned_bytes)
             raise ValueError(f"Only a step that offloads fits the device. {remedy}")
-        raise self._budget.refusal(self._signature, min(self._peaks.values()))
+        raise self._budget.refusal(self._signature, min(self._earlier_peak, *self._peaks.values()))
 
     def run(self) -> Chosen:
         signature, limit = self._signature, self._budget.bytes
@@ -177,18 +203,21 @@ class Search:
             )
             self._traced(self._least(()))  # a user's mistakes show best in the plain step
             has_a_host = all(x.platform != "cpu" for x in signature.devices)
-            form, program, peak = self._first_that_fits(self._forms.ladder(loss, has_a_host))
+            found = self._first_that_fits(self._forms.ladder(loss, has_a_host))
+        if found is None:
+            smaller = self._with_smaller_blocks(loss)
+            return smaller.run() if smaller else self._refuse()
+        form, program, peak = found
         assert program is not None
         for message in dict.fromkeys(self._warnings[form]):
             warn(message)
-        scans = dict.fromkeys(x.source_line for x in loss.walk() if checkpoints.lacks_one(x))
         plan = StepPlan(
             remedies=form.remedies,
             peak_bytes=int(peak),
             resident_bytes=signature.resident_bytes,
             max_bytes=limit,
             tried=self._peaks | {form.remedies: peak},
-            code=self._forms.code(form, list(scans)),
+            code=self._forms.code(form, checkpoints.places(loss)),
             recomputed=plans.recomputed(
                 self._choices.get(form), self._has_checkpoints or "checkpoint" in form.remedies
             ),

@@ -26,7 +26,7 @@ def _update_alone(
     forms: Forms, signature: Signature, names: Collection[str], arrays: tuple
 ) -> tuple[Leaves, list[Any]]:
     """The optimizer's part of the step, with these keywords. Weights stand in for gradients."""
-    params, state, _, given = signature.tree(arrays)
+    params, state, *_, given = signature.tree(arrays)
     grads = jax.tree.map(lambda x: x if is_inexact(x) else None, params)
     extra = {name: given[name] for name in names}
     with quietly():
@@ -35,7 +35,7 @@ def _update_alone(
 
 
 def _refuse_missing_masters(forms: Forms, signature: Signature) -> None:
-    params, state, _, given = signature.tree(signature.types)
+    params, state, *_, given = signature.tree(signature.types)
     if doubtful := without_masters(forms.tx, state, forms.as_at_init(params, state)):
         # A combinator that can't be opened may still freeze them.
         names = given.keys() - set(forms.loss_keywords)
@@ -45,10 +45,11 @@ def _refuse_missing_masters(forms: Forms, signature: Signature) -> None:
 
 
 def checked(forms: Forms, signature: Signature) -> Forms:
-    """With the dtype and the keywords of the loss."""
-    params, state, batch, given = signature.tree(signature.types)
+    """With the optimizer, the dtype and the keywords of the loss."""
+    params, state, of_the_model, batch, given = signature.tree(signature.types)
     arguments.refuse_nnx_statistics(params)
-    dtype = dtype_for(params)
+    usual = dtype_for(params, of_the_model if forms.dtype is None else None)
+    forms = forms._replace(loop=signature.loop, dtype=usual if forms.dtype is None else forms.dtype)
 
     def trace_update(names: Collection[str]) -> str:
         update = functools.partial(_update_alone, forms, signature, names)
@@ -56,7 +57,8 @@ def checked(forms: Forms, signature: Signature) -> Forms:
 
     # Without accumulation, every call closes its window.
     harmless = ["close_window"] if of_kind(checked_state(state), Kind.WRAPPER) else []
-    own = keywords.for_the_loss(forms.loss, 1 + len(batch), given, trace_update, harmless)
-    forms = forms._replace(dtype=dtype, loss_keywords=own)
+    positional = signature.loop.before_the_batch + len(batch)
+    own = keywords.for_the_loss(forms.loss, positional, given, trace_update, harmless)
+    forms = forms._replace(loss_keywords=own)
     _refuse_missing_masters(forms, signature)
     return forms

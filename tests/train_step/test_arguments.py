@@ -118,5 +118,5 @@ def test_a_split_nnx_state_may_hold_only_parameters(layer, kind):
     if kind is None:
         assert np.isfinite(step(*arguments)[2])
         return
-    with pytest.raises(TypeError, match=f"is a {kind}, and no nnx.Param.*nnx.jit"):
+    with pytest.raises(TypeError, match=f"is a {kind}, and no nnx.Param.*nnx.Optimizer"):
         step(*arguments)

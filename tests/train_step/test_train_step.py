@@ -16,7 +16,7 @@ from jax import lax
 import optax_mp as omp
 from optax_mp._programs import liveness
 from optax_mp._programs.graph import Call
-from optax_mp._train_step import forms
+from optax_mp._train_step import forms, loops
 from tests.helpers import bf16, distance, f16, random_tree
 
 WORDS, WIDTH, KEY = 1024, 64, jax.random.key(0)
@@ -154,11 +154,12 @@ def test_it_takes_only_what_a_budget_needs(on_a_cpu):
 
 def test_the_plans_code_makes_the_same_step():
     (weights, loss), form = plain_tree(), forms.Form(("blockwise", "step_in_backward"))
-    own = forms.Forms(loss, SGD, True, "auto", None, jnp.dtype(bf16), 2**18)
+    own = forms.Forms(loss, loops.Loop(SGD, False), True, "auto", {}, jnp.dtype(bf16), 2**18)
     names = dict(jax=jax, jnp=jnp, math=math, omp=omp, optax=optax, loss=loss, tx=SGD)
     exec(own.code(form, []), names)
     start, batch = omp.cast_and_init(SGD, weights, bf16), (TOKENS[0], KEY)
-    expected = jax.jit(own.step(form))(*start, batch, {})
+    expected = jax.jit(own.step(form))(*start, None, batch, {})
+    expected = *expected[:2], expected[3]
     assert distance(names["step"](*start, *batch), expected) == 0
 
 
@@ -207,7 +208,7 @@ def test_a_budget_is_a_positive_number(budget):
 def test_what_it_does_not_take():
     step, (params, state) = omp.train_step(jnp.sum, SGD), omp.cast_and_init(SGD, jnp.ones(2), bf16)
     mistakes = {
-        "nnx.split": lambda: step(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), state),
+        "Leave tx out": lambda: step(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), state),
         "jitted already": lambda: jax.jit(step)(params, state),
         "can't be hashed": lambda: step(params, state, {1}),
         "no floating-point array": lambda: step(TOKENS, state),

@@ -1,0 +1,109 @@
+"""Where to cut unrolled layers into checkpoints: wherever little is alive.
+
+The backward pass then holds the activations at all cuts, and those inside one segment. This is the
+greedy search of Chen et al., Training Deep Nets with Sublinear Memory Cost, 2016.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from optax_mp._programs import costs, jaxprs
+from optax_mp._programs.graph import Call, Node, Value
+
+# A cut must be the narrowest within this many matmuls on each side. That keeps an attention, and
+# the hidden layer of a block, in one piece, where the other rewrites can recognize them.
+_NEIGHBOURS = 2
+
+
+class Segment(NamedTuple):
+    nodes: Sequence[Node]
+    results: list[Value]  # the activations that are read after it
+
+
+class _Cut(NamedTuple):
+    place: int  # of the node that follows it
+    alive: float  # the bytes of activations that cross it
+    made: float  # the bytes of all activations before it
+
+
+def _has_matmuls(node: Node) -> bool:
+    return node.name in jaxprs.MATMULS or any(jaxprs.has_matmuls(x.program) for x in node.calls)
+
+
+def _stays_outside(node: Node) -> bool:
+    """A loop of layers gets its own checkpoint, and inside another it would run a third time."""
+    inner = [node, *(x for call in node.calls for x in call.walk())]
+    return node.has_effects or any(
+        x.kind in ("checkpoint", "scan", "while") and _has_matmuls(x) for x in inner
+    )
+
+
+def _activations(call: Call) -> set[Value]:
+    """What follows from a matmul. The rest, such as a mask, is made again wherever it is read."""
+    found: set[Value] = set()
+    for node in call.nodes:
+        if _has_matmuls(node) or not found.isdisjoint(node.operands):
+            found.update(node.results)
+    return found
+
+
+def _boundaries(call: Call, activations: set[Value], last_read: dict[Value, int]) -> list[_Cut]:
+    """One before each node, and one after the last."""
+    changes, made = [0.0] * (len(call.nodes) + 2), [0.0]
+    for place, node in enumerate(call.nodes):
+        own = [x for x in node.results if x in activations and x in last_read]
+        for x in own:
+            changes[place + 1] += costs.bytes_on_a_device(x)
+            changes[last_read[x] + 1] -= costs.bytes_on_a_device(x)
+        made.append(made[-1] + costs.resident(x for x in own if x.name not in jaxprs.MOVES))
+    return list(map(_Cut, itertools.count(), itertools.accumulate(changes), made))
+
+
+def _candidates(boundaries: Sequence[_Cut], matmuls: Sequence[int]) -> list[_Cut]:
+    """Of equal ones between two matmuls it takes the first, where `autocast` stores 16 bits."""
+    gaps = (boundaries[a + 1 : b + 1] for a, b in itertools.pairwise(matmuls))
+    cuts = [min(gap, key=lambda x: x.alive) for gap in gaps]
+    return [
+        cut
+        for index, cut in enumerate(cuts)
+        if all(
+            cut.alive <= x.alive
+            for x in cuts[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
+        )
+    ]
+
+
+def _chosen(start: _Cut, candidates: Sequence[_Cut], end: _Cut) -> list[_Cut]:
+    """The cuts with the least peak, among those for a range of segment sizes."""
+
+    def greedy(size: float) -> list[_Cut]:
+        cuts = [start]
+        for cut, following in itertools.pairwise([*candidates, end]):
+            if following.made - cuts[-1].made > size:
+                cuts.append(cut)
+        return [*cuts, end]
+
+    def peak(cuts: list[_Cut]) -> float:
+        held = itertools.accumulate(x.alive for x in cuts)
+        return max(x + b.made - a.made for x, (a, b) in zip(held, itertools.pairwise(cuts)))
+
+    sizes = ((end.made - start.made) * 0.8**power for power in range(24))
+    return min(map(greedy, sizes), key=peak)
+
+
+def of_unrolled_layers(call: Call) -> list[Segment]:
+    """None of them ends the program, as the last layers' backward pass follows at once."""
+    activations, count = _activations(call), len(call.nodes)
+    last_read = {x: place for place, node in enumerate(call.nodes) for x in node.operands}
+    last_read |= dict.fromkeys(call.outputs, count)
+    boundaries, segments = _boundaries(call, activations, last_read), []
+    outside = [place for place, node in enumerate(call.nodes) if _stays_outside(node)]
+    for before, end in itertools.pairwise([-1, *outside, count]):
+        matmuls = [x for x in range(before + 1, end) if _has_matmuls(call.nodes[x])]
+        cuts = _chosen(boundaries[before + 1], _candidates(boundaries, matmuls), boundaries[end])
+        for first, last in itertools.pairwise(x.place for x in cuts[:-1]):
+            nodes = call.nodes[first:last]
+            made = (x for node in nodes for x in node.results if x in activations)
+            segments.append(Segment(nodes, [x for x in made if last_read.get(x, 0) >= last]))
+    return [x for x in segments if x.results]
