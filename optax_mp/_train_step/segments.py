@@ -24,7 +24,7 @@ class Segment(NamedTuple):
 class _Cut(NamedTuple):
     place: int  # of the node that follows it
     alive: float  # the bytes of activations that cross it
-    made: float  # the bytes of all activations before it
+    made: float  # the bytes that the backward pass needs of all the layers before it
 
 
 def _has_matmuls(node: Node) -> bool:
@@ -56,7 +56,9 @@ def _boundaries(call: Call, activations: set[Value], last_read: dict[Value, int]
         for x in own:
             changes[place + 1] += costs.bytes_on_a_device(x)
             changes[last_read[x] + 1] -= costs.bytes_on_a_device(x)
-        made.append(made[-1] + costs.resident(x for x in own if x.name not in jaxprs.MOVES))
+        # A matmul's result stands for all that is saved up to the next one. In float32, it has the
+        # size of itself and of that one's input in 16 bits.
+        made.append(made[-1] + (costs.resident(own) if _has_matmuls(node) else 0))
     return list(map(_Cut, itertools.count(), itertools.accumulate(changes), made))
 
 
@@ -75,21 +77,22 @@ def _candidates(boundaries: Sequence[_Cut], matmuls: Sequence[int]) -> list[_Cut
 
 
 def _chosen(start: _Cut, candidates: Sequence[_Cut], end: _Cut) -> list[_Cut]:
-    """The cuts with the least peak, among those for a range of segment sizes."""
+    """The cuts with the least peak. Later segments are shorter, as more cuts are held by then."""
 
-    def greedy(size: float) -> list[_Cut]:
-        cuts = [start]
+    def greedy(limit: float) -> list[_Cut]:
+        cuts, held = [start], start.alive
         for cut, following in itertools.pairwise([*candidates, end]):
-            if following.made - cuts[-1].made > size:
+            if held + following.made - cuts[-1].made > limit:
                 cuts.append(cut)
+                held += cut.alive
         return [*cuts, end]
 
     def peak(cuts: list[_Cut]) -> float:
         held = itertools.accumulate(x.alive for x in cuts)
         return max(x + b.made - a.made for x, (a, b) in zip(held, itertools.pairwise(cuts)))
 
-    sizes = ((end.made - start.made) * 0.8**power for power in range(24))
-    return min(map(greedy, sizes), key=peak)
+    uncut = peak([start, end])
+    return min((greedy(uncut * 0.9**power) for power in range(48)), key=peak)
 
 
 def of_unrolled_layers(call: Call) -> list[Segment]:
