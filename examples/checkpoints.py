@@ -2,14 +2,23 @@
 
 import json
 import uuid
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
 
+_RECORD = "settings.json"
+
+
+def started(folder: Path) -> datetime:
+    """When the run in `folder` began, or now if there is none."""
+    saved = json.loads((folder / _RECORD).read_text()) if (folder / _RECORD).exists() else {}
+    return datetime.fromisoformat(saved["started"]) if "started" in saved else datetime.now()
+
 
 class Checkpoints:
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any], started: datetime) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         latest_two = ocp.checkpoint_managers.LatestN(2)
         options = ocp.CheckpointManagerOptions(
@@ -17,9 +26,10 @@ class Checkpoints:
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
         self.steps_done = self._manager.latest_step() or 0
-        record = folder / "settings.json"
+        record = folder / _RECORD
         if not self.steps_done:
-            record.write_text(json.dumps(settings | {"run": uuid.uuid4().hex[:8]}, indent=2))
+            own = {"run": uuid.uuid4().hex[:8], "started": started.isoformat()}
+            record.write_text(json.dumps(settings | own, indent=2))
         saved = json.loads(record.read_text())
         if changed := [f"{k}={saved.get(k)}" for k, x in settings.items() if saved.get(k) != x]:
             raise SystemExit(

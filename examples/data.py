@@ -6,11 +6,20 @@ from pathlib import Path
 import numpy as np
 
 _LEAST_TOKENS = 5000
+_OTHER_FORMATS = dict.fromkeys(
+    (".gz", ".bz2", ".xz", ".zst", ".zip"), "compressed. Unpack it first"
+)
+_OTHER_FORMATS[".parquet"] = (
+    "a Parquet table. Save it as JSON lines, by "
+    "pandas.read_parquet(path).to_json('data.jsonl', orient='records', lines=True)"
+)
 
 
 def read_text(path: Path | None = None) -> str:
     if path is None:
         return "\n".join(pydoc_data.topics.topics.values())
+    if remedy := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise SystemExit(f"{path} is {remedy}.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -2,27 +2,33 @@
 
 import argparse
 import functools
+import math
 import os
+import time
 import warnings
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from tqdm.auto import tqdm
 
 import optax_mp as omp
-from examples import conversations, data, hub, optimizers, options, training
-from examples.checkpoints import Checkpoints
+from examples import hub, optimizers, options, rows, training
+from examples.checkpoints import Checkpoints, started
+from examples.dataset import Dataset, empty_batch
 from examples.llama import config as configs
 from examples.llama import export, files, model
-from examples.packing import Batch, Batches
+from examples.metrics import Log
+from examples.packing import Batch
 
-MODES = [mode for mode in optimizers.MODES if mode not in ("plain-bfloat16", "float8")]
-SETTINGS = "model", "mode", "rank", "learning_rate", "length", "batch_size", "accumulate", "seed"
-_EVALUATED = 8  # batches
+MODES = "stochastic+factored", "remainder+bfloat16", "full"
+SETTINGS = (
+    *("model", "mode", "rank", "alpha", "learning_rate"),
+    *("length", "batch_size", "accumulate", "seed"),
+)
 
 
 def loss(config: model.Config, trained: model.Weights, frozen: model.Weights, batch: Batch) -> Any:
@@ -32,22 +38,26 @@ def loss(config: model.Config, trained: model.Weights, frozen: model.Weights, ba
     return losses.mean(where=batch.learned)
 
 
+def _mean(losses: list[Any], batches: list[Batch]) -> float:
+    return np.average(losses, weights=[x.learned.sum() for x in batches])
+
+
 class Trainer:
     """The step, which needs no weights to be planned."""
 
-    def __init__(self, args: argparse.Namespace, config: model.Config) -> None:
+    def __init__(
+        self, args: argparse.Namespace, config: model.Config, like: Batch, steps: int
+    ) -> None:
         if args.length > config.max_position_embeddings:
             raise SystemExit(
                 f"The model takes {config.max_position_embeddings} tokens. Lower --length."
             )
-        self.args, self.config = args, config
-        is_packed = conversations.is_json(args.data, data.read_text(args.data))
-        self.like = Batch.empty(args.batch_size, args.length, is_packed)
-        rate = optimizers.schedule(args.learning_rate, args.steps)
+        config = config._replace(lora_scale=args.alpha / args.rank) if args.rank else config
+        self.args, self.config, self.like = args, config, like
+        self.rate = optimizers.schedule(args.learning_rate, steps)
         window = dict(accumulate=args.accumulate, weighted=True) if args.accumulate > 1 else {}
-        self.dtype, self.tx = optimizers.setup(args.mode, rate, **window)
+        self.dtype, self.tx = optimizers.setup(args.mode, self.rate, **window)
         own = functools.partial(loss, config)
-        own = omp.keep_float32(own) if self.dtype == jnp.float32 else own
         budget = args.memory and 1e9 * args.memory
         attention = None if args.attention == "xla" else args.attention
         self.step = omp.train_step(
@@ -70,32 +80,45 @@ class Trainer:
         return *jax.eval_shape(self.start, trained), base if self.args.rank else {}
 
     def show_plan(self) -> None:
+        device = jax.devices()[0]
+        figures = f"These figures are for this machine's {device.device_kind}."
+        if device.platform == "cpu":
+            figures += (
+                " A GPU's step is mostly far smaller, so plan on the machine that will train."
+            )
         try:
             plan = self.step.plan(*self.shapes(), self.like, **self.extra(self.like))
         except ValueError as error:
-            raise SystemExit(f"{error} See --mode, --rank and --length.") from None
-        print(f"Compiled for {jax.devices()[0].device_kind}. {plan}\n", flush=True)
+            raise SystemExit(f"{error} See --mode, --rank and --length. {figures}") from None
+        print(f"{figures}\n{plan}\n", flush=True)
+
+
+def dry_run(args: argparse.Namespace) -> None:
+    source = hub.locate(args.model, only_config=True)
+    config = configs.read(source)
+    if (source / "tokenizer.json").exists():
+        Dataset(args, hub.tokenizer(source), datetime.now())
+    else:
+        print(f"{args.model} has no tokenizer.json, so the data is not checked or shown.")
+    Trainer(args, config, empty_batch(args), steps=1).show_plan()
 
 
 class FineTune:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.source = args, hub.locate(args.model)
         self.reader = files.Reader(self.source, configs.read(self.source))
-        self.trainer, self.tokenizer = Trainer(args, self.reader.config), hub.tokenizer(self.source)
-        if not (rows := conversations.read(args.data, self.tokenizer, args.length)):
-            raise SystemExit(
-                f"{args.data} has no token to learn from. Check it, or raise --length."
-            )
-        trained = [x for index, row in enumerate(rows) if index % 10 != 9 for x in row]
-        held_out = [x for row in rows[9::10] for x in row]
-        self.evaluated = "held-out" if held_out else "training"
-        self.batches = Batches(trained, self.trainer.like, args.seed)
-        self.held_out = Batches(held_out or trained, self.trainer.like)
+        self.tokenizer = hub.tokenizer(self.source)
+        began = started(args.output / "checkpoints")
+        self.data = Dataset(args, self.tokenizer, began)
+        self.steps = args.steps
+        if args.epochs:
+            self.steps = math.ceil(args.epochs * self.data.batches.in_an_epoch / args.accumulate)
+        self.trainer = Trainer(args, self.reader.config, self.data.like, self.steps)
 
         settings = {name: getattr(args, name) for name in SETTINGS}
-        settings["data's checksum"] = self.batches.checksum
-        self.checkpoints = Checkpoints(args.output / "checkpoints", settings)
-        if (done := self.checkpoints.steps_done) > args.steps:
+        settings["data's checksum"] = self.data.batches.checksum
+        self.checkpoints = Checkpoints(args.output / "checkpoints", settings, began)
+        if (done := self.checkpoints.steps_done) > self.steps:
             raise SystemExit(f"This run has taken {done} steps. Give --steps {done} or more.")
         name, run = "merged" if args.rank else "model", self.checkpoints.run
         self.of_model = (
@@ -119,14 +142,11 @@ class FineTune:
         args, trainer, checkpoints = self.args, self.trainer, self.checkpoints
         trainer.show_plan()
         frozen = self.reader.read(trainer.dtype) if args.rank else {}
-        losses = np.full((2, args.steps + 1), np.nan, np.float32)
-
-        def mean(values: list[Any], batches: list[Batch]) -> float:
-            return np.average(values, weights=[x.learned.sum() for x in batches])
+        losses = np.full((2, self.steps + 1), np.nan, np.float32)
 
         def held_out_loss(params: model.Weights) -> float:
-            batches = list(map(self.held_out.batch, range(min(len(self.held_out), _EVALUATED))))
-            return mean([trainer.evaluate(params, frozen, x) for x in batches], batches)
+            batches = self.data.held_out
+            return _mean([trainer.evaluate(params, frozen, x) for x in batches], batches)
 
         if done := checkpoints.steps_done:
             here = jax.sharding.make_single_device_sharding(jax.devices()[0])
@@ -138,20 +158,27 @@ class FineTune:
         else:
             params, state = self._fresh()
             losses[1, 0] = held_out_loss(params)
-        steps = range(done + 1, args.steps + 1)
-        for index in (bar := tqdm(steps, args.mode, args.steps, initial=done, ncols=100)):
+        log, stats = Log(args.output / "metrics.jsonl", done), jax.jit(omp.stats)
+        steps = range(done + 1, self.steps + 1)
+        for index in (bar := tqdm(steps, args.mode, self.steps, initial=done, ncols=100)):
+            start = time.perf_counter()
             numbers = range((index - 1) * args.accumulate, index * args.accumulate)
-            batches, values = list(map(self.batches.batch, numbers)), []
+            batches, values = list(map(self.data.batches.batch, numbers)), []
             for batch in batches:
                 params, state, value = trainer.step(
                     params, state, frozen, batch, **trainer.extra(batch)
                 )
                 values.append(value)
-            losses[0, index] = mean(values, batches)
+            losses[0, index], found = _mean(values, batches), jax.device_get(stats(state))
+            speed = sum(x.token_count for x in batches) / (time.perf_counter() - start)
+            line = {"loss": losses[0, index], "learning_rate": trainer.rate(found["steps"] - 1)}
+            line |= {"grad_norm": found["grad_norm"], "tokens_per_second": speed}
             bar.set_postfix_str(f"loss {losses[0, index]:.3f}", refresh=False)
-            if index % args.save_every == 0 or index == args.steps:
+            if is_saved := index % args.save_every == 0 or index == self.steps:
                 omp.check(state, params)
-                losses[1, index] = held_out_loss(params)
+                losses[1, index] = line["eval_loss"] = held_out_loss(params)
+            log.write(index, line)
+            if is_saved:
                 checkpoints.save(index, [params, state, losses[:, : index + 1]])
         return params, state, losses
 
@@ -165,20 +192,29 @@ class FineTune:
         args, fetch = self.args, functools.partial(master, params, state)
         if self.of_adapters:
             adapters = omp.master_params(state, params)
-            export.adapters(adapters, args.model, args.rank, self.of_adapters)
+            export.adapters(adapters, args.model, args.rank, args.alpha, self.of_adapters)
             print(f"Adapters: {args.output}")
-            fetch = export.merged(self.reader, adapters)
+            stops = export.generation_config(self.source, self.data.ends)["eos_token_id"]
+            if stops != export.generation_config(self.source, ())["eos_token_id"]:
+                print(f"The base model doesn't stop where they do: pass eos_token_id={stops}.")
+            fetch = export.merged(self.reader, adapters, self.trainer.config.lora_scale)
         if self.of_model:
             config = self.reader.config
             export.whole_model(
-                fetch, config, self.source, self.tokenizer, self.of_model, args.steps
+                fetch,
+                config,
+                self.source,
+                self.tokenizer,
+                self.of_model,
+                self.steps,
+                self.data.ends,
             )
             print(f"Model: {self.of_model.path}")
 
     def plot(self, losses: np.ndarray) -> None:
         figure, axes = training.panels(1)
         for values, style, label in zip(
-            losses, ("-", "o-"), ("each step", f"{self.evaluated} data")
+            losses, ("-", "o-"), ("each step", f"{self.data.evaluated} data")
         ):
             (steps,) = np.nonzero(~np.isnan(values))
             axes.plot(steps, values[steps], style, label=label)
@@ -189,13 +225,35 @@ class FineTune:
         training.save(figure, self.args.plot or self.args.output / "loss.png")
 
 
+def _column(text: str) -> tuple[str, str]:
+    name, _, field = text.partition("=")
+    if name not in (*rows.FIELDS, "ignore") or not field:
+        raise argparse.ArgumentTypeError(
+            f"must be like prompt=question, but got {text}. See --help"
+        )
+    return name, field
+
+
 def arguments(given: list[str] | None = None) -> argparse.Namespace:
     parser, default = argparse.ArgumentParser(description=__doc__), "default: %(default)s"
     add, positive = parser.add_argument, options.positive
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--data", "--text", type=Path, help="text, JSON or JSONL (default: Python's reference)")
-    add("--steps", type=positive, default=30, help=default)
+    add("--eval-data", type=Path, help="a file like --data (default: every tenth row of that)")
+    add(
+        "--columns",
+        nargs="+",
+        type=_column,
+        action="extend",
+        default=[],
+        metavar="NAME=FIELD",
+        help=f"reads the file's FIELD as one of {', '.join(rows.FIELDS)}; ignore=FIELD drops it",
+    )
+    duration = parser.add_mutually_exclusive_group().add_argument
+    duration("--steps", type=positive, help="default: 30")
+    duration("--epochs", type=options.above_zero, help="passes over the data")
     add("--rank", type=positive, help="train LoRA adapters of this rank, and freeze the model")
+    add("--alpha", type=options.above_zero, help="LoRA's alpha (default: the rank)")
     add("--merge", action="store_true", help="with --rank, also export a whole model")
     add("--mode", choices=MODES, help="default: stochastic+factored, or with --rank full")
     add("--learning-rate", type=options.above_zero, help="default: 1e-4, or with --rank 1e-3")
@@ -206,11 +264,15 @@ def arguments(given: list[str] | None = None) -> argparse.Namespace:
     add("--memory", type=options.above_zero, help="the step's budget in GB (default: the device's)")
     add("--attention", choices=["auto", "cudnn", "xla"], default="auto", help=default)
     add("--products", choices=["float8"], help="for the large matmuls, on an L4, an H100 or later")
-    add("--dry-run", action="store_true", help="print the step's plan, from the config alone")
+    add("--dry-run", action="store_true", help="check the data and plan, with no weights")
     add("--save-every", type=positive, default=10, help="in steps; " + default)
     add("--output", type=Path, help="default: out/finetune, or with --rank out/lora")
     add("--plot", type=Path, help="default: loss.png in the output")
     args = parser.parse_args(given)
+    if args.alpha and not args.rank:
+        parser.error("--alpha is for LoRA, so give --rank too")
+    args.alpha, args.steps = args.alpha or args.rank, args.steps or 30
+    args.columns = {field: name for name, field in args.columns}
     args.model = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
     args.mode = args.mode or ("full" if args.rank else "stochastic+factored")
     args.learning_rate = args.learning_rate or (1e-3 if args.rank else 1e-4)
@@ -223,10 +285,10 @@ def main(given: list[str] | None = None) -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # of a GPU; JAX takes 0.75
     if args.dry_run:
-        return Trainer(args, configs.read(hub.locate(args.model, only_config=True))).show_plan()
+        return dry_run(args)
     run = FineTune(args)
     params, state, losses = run.train()
-    print(f"The {run.evaluated} loss: {losses[1, 0]:.4f} before, {losses[1, -1]:.4f} after")
+    print(f"The {run.data.evaluated} loss: {losses[1, 0]:.4f} before, {losses[1, -1]:.4f} after")
     run.export(params, state)
     run.plot(losses)
 

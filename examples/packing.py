@@ -1,5 +1,9 @@
 """Examples, packed side by side into batches of one shape."""
 
+import bisect
+import collections
+import functools
+import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from examples.conversations import Example
+
+MOST_EXAMPLES = 31  # in a row. The fused attention takes 32 documents, and the padding is one.
 
 
 class Batch(NamedTuple):
@@ -24,36 +30,68 @@ class Batch(NamedTuple):
             tokens, targets, np.zeros((rows, length), bool), documents if is_packed else None
         )
 
+    @property
+    def token_count(self) -> int:
+        """Without the padding."""
+        return np.count_nonzero(self.learned if self.documents is None else self.documents)
+
+
+def _packed(examples: Sequence[Example], length: int, most: int) -> list[list[Example]]:
+    """Best fit decreasing: from the longest on, each goes to the fullest row that has room."""
+    rows: list[list[Example]] = []
+    with_room: dict[int, list[list[Example]]] = collections.defaultdict(list)
+    rooms: list[int] = []  # the keys of `with_room` that have a row, in order
+    for example in sorted(examples, key=lambda x: -len(x.tokens)):
+        size = len(example.tokens) - 1
+        if (place := bisect.bisect_left(rooms, size)) < len(rooms):
+            room = rooms[place]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[place]
+        else:
+            room, row = length, []
+            rows.append(row)
+        row.append(example)
+        if len(row) < most:
+            if not with_room[room - size]:
+                bisect.insort(rooms, room - size)
+            with_room[room - size].append(row)
+    return rows
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
 
 class Batches:
-    """A batch depends on the seed and its number alone, and each pass has every example once."""
+    """A batch depends on the seed and its number alone, and each epoch has every example once."""
 
     def __init__(self, examples: Sequence[Example], like: Batch, seed: int = 0) -> None:
-        self._like, self._seed, self._rows = like, seed, []
-        self.checksum, room = 0, 0
-        for index in np.random.default_rng(seed).permutation(len(examples)):
-            example = examples[index]
-            if len(example.tokens) - 1 > room or like.documents is None:
-                self._rows.append([])
-                room = like.tokens.shape[1]
-            self._rows[-1].append(example)
-            room -= len(example.tokens) - 1
+        self._like, self._seed, self.checksum = like, seed, 0
+        shuffled = [examples[x] for x in np.random.default_rng(seed).permutation(len(examples))]
+        most = 1 if like.documents is None else MOST_EXAMPLES
+        self._rows = _packed(shuffled, like.tokens.shape[1], most)
+        for example in shuffled:
             self.checksum = zlib.crc32(example.learned, zlib.crc32(example.tokens, self.checksum))
 
+    @property
+    def in_an_epoch(self) -> float:
+        return len(self._rows) / len(self._like.tokens)
+
     def __len__(self) -> int:
-        """Of one pass."""
-        return -(-len(self._rows) // len(self._like.tokens))
+        return math.ceil(self.in_an_epoch)
 
     def _row(self, number: int) -> list[Example]:
-        passes, place = divmod(number, len(self._rows))
-        order = np.random.default_rng([self._seed, passes]).permutation(len(self._rows))
-        return self._rows[order[place]]
+        epoch, place = divmod(number, len(self._rows))
+        return self._rows[_order(self._seed, epoch, len(self._rows))[place]]
 
-    def batch(self, number: int) -> Batch:
+    def batch(self, number: int, wraps: bool = True) -> Batch:
+        """Unless it `wraps` into the next epoch, the last batch ends in empty rows."""
         batch = Batch(*(x if x is None else x.copy() for x in self._like))
         for row in range(len(batch.tokens)):
-            end = 0
-            for tokens, learned in self._row(number * len(batch.tokens) + row):
+            end, place = 0, number * len(batch.tokens) + row
+            for tokens, learned in self._row(place) if wraps or place < len(self._rows) else ():
                 own = row, slice(end, end := end + len(tokens) - 1)
                 batch.tokens[own], batch.targets[own] = tokens[:-1], tokens[1:]
                 batch.learned[own] = learned[1:]

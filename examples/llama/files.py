@@ -12,6 +12,7 @@ from examples.llama import model
 from examples.llama.model import Config
 
 INDEX = "model.safetensors.index.json"
+_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
 _AGAIN = "Download or save the model again."
 
 
@@ -19,6 +20,11 @@ def saved_name(name: str, layer: int | None) -> str:
     if layer is not None:
         return f"model.layers.{layer}.{name.removeprefix(model.LAYERS)}"
     return name if name.startswith("lm_head") else f"model.{name}"
+
+
+def _with_prefix(key: str) -> str:
+    """A model that was saved without its head has none."""
+    return key if key.startswith(("model.", "lm_head")) else f"model.{key}"
 
 
 def layers_of(config: Config, name: str) -> list[int | None]:
@@ -45,11 +51,13 @@ class Reader:
             for path in _shards(folder):
                 with safe_open(path, "numpy") as file:
                     shapes = {x: tuple(file.get_slice(x).get_shape()) for x in file.offset_keys()}
-                found |= shapes
-                self._files |= dict.fromkeys(shapes, path)
+                found |= {_with_prefix(key): shape for key, shape in shapes.items()}
+                self._files |= {_with_prefix(key): (path, key) for key in shapes}
         except (SafetensorError, OSError, ValueError) as error:
             raise SystemExit(f"Can't read the weights in {folder}: {error}. {_AGAIN}") from None
-        if found.keys() >= {"lm_head.weight", "model.embed_tokens.weight"}:
+        if config.tie_word_embeddings and _HEAD in found and _TABLE not in found:
+            found[_TABLE], self._files[_TABLE] = found.pop(_HEAD), self._files[_HEAD]
+        if found.keys() >= {_HEAD, _TABLE}:
             head, table = (self.fetch(f"{x}.weight", None) for x in ("lm_head", "embed_tokens"))
             is_tied = config.tie_word_embeddings and np.array_equal(head, table)
             self.config = config._replace(tie_word_embeddings=is_tied)
@@ -59,12 +67,12 @@ class Reader:
                 if found.pop(key, None) != wanted:
                     raise SystemExit(f"{folder} has no {key} of shape {wanted}. {_AGAIN}")
         # Some files repeat a tied head, and old ones have the rotary rates.
-        if extra := [key for key in found if not key.endswith(("lm_head.weight", "inv_freq"))]:
+        if extra := [key for key in found if not key.endswith((_HEAD, "inv_freq"))]:
             raise SystemExit(f"{folder} has {extra[0]}, which its config has no use for. {_AGAIN}")
 
     def fetch(self, name: str, layer: int | None) -> np.ndarray:
-        key = saved_name(name, layer)
-        with safe_open(self._files[key], "numpy") as file:
+        path, key = self._files[saved_name(name, layer)]
+        with safe_open(path, "numpy") as file:
             return file.get_tensor(key)
 
     def read(self, dtype: Any = None) -> model.Weights:

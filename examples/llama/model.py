@@ -14,7 +14,7 @@ import optax
 
 Weights = dict[str, jax.Array]
 LAYERS = "layers."
-ADAPTED = "q_proj", "k_proj", "v_proj", "o_proj"
+ADAPTED = "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
 
 
 class Config(NamedTuple):
@@ -32,6 +32,7 @@ class Config(NamedTuple):
     window: int | None = None  # the tokens that one sees, with itself
     biased: tuple[str, ...] = ()  # the projections that have a bias
     norms_heads: bool = False
+    lora_scale: float = 1.0  # alpha over the rank
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -61,7 +62,7 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def initial_adapters(config: Config, rank: int, seed: int = 0) -> Weights:
-    """They start by changing nothing. Their scale, LoRA's alpha over its rank, is 1."""
+    """They start by changing nothing."""
     rng, adapters = np.random.default_rng(seed), {}
     for key, shape in shapes(config).items():
         if (name := key.removesuffix(".weight")).endswith(ADAPTED):
@@ -71,10 +72,11 @@ def initial_adapters(config: Config, rank: int, seed: int = 0) -> Weights:
     return {name: jnp.asarray(x, jnp.float32) for name, x in adapters.items()}
 
 
-def _linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+def _linear(config: Config, weights: Weights, name: str, x: jax.Array) -> jax.Array:
     y = x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
     if f"{name}.lora_A.weight" in weights:
-        y += x @ weights[f"{name}.lora_A.weight"].T @ weights[f"{name}.lora_B.weight"].T
+        down, up = (weights[f"{name}.lora_{half}.weight"] for half in "AB")
+        y += config.lora_scale * (x @ down.T @ up.T)
     return y
 
 
@@ -92,7 +94,7 @@ def _rotate(config: Config, x: jax.Array) -> jax.Array:
 
 
 def _layer(config: Config, mask: jax.Array | None, x: jax.Array, weights: Weights) -> tuple:
-    linear = functools.partial(_linear, weights)
+    linear = functools.partial(_linear, config, weights)
     h = _norm(config, weights["input_layernorm.weight"], x)
     query, key, value = (
         linear(f"self_attn.{name}_proj", h).reshape(*x.shape[:2], -1, config.head_dim)

@@ -1,9 +1,11 @@
 """The fine-tune, on tiny models that are written here."""
 
+import errno
 import json
 import os
 import re
 import shutil
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import jax
@@ -39,6 +41,10 @@ def run(folder, *others, output="out"):
     return folder.parent / output
 
 
+def logged(output):
+    return list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
+
+
 def read(folder):
     reader = files.Reader(folder, configs.read(folder))
     return reader.config, reader.read()
@@ -60,7 +66,10 @@ def test_a_mistral_has_a_window_unless_it_says_otherwise(tmp_path):
 
 @pytest.mark.parametrize(
     ("others", "name", "dtype"),
-    [([], "model", "bfloat16"), (["--rank", 4, "--merge", "--accumulate", 2], "merged", "float32")],
+    [
+        ([], "model", "bfloat16"),
+        (["--rank", 4, "--alpha", 8, "--merge", "--accumulate", 2], "merged", "float32"),
+    ],
 )
 def test_it_learns_and_the_export_has_its_loss(folder, others, name, dtype, capsys):
     if name == "merged":
@@ -70,11 +79,8 @@ def test_it_learns_and_the_export_has_its_loss(folder, others, name, dtype, caps
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert "the plain step" in printed
     assert after < before - 0.3
-    held_out = finetune.FineTune(finetune.arguments(arguments(folder, *others))).held_out
-    batches, (config, weights) = (
-        list(map(held_out.batch, range(8)[: len(held_out)])),
-        read(output / name),
-    )
+    batches = finetune.FineTune(finetune.arguments(arguments(folder, *others))).data.held_out
+    config, weights = read(output / name)
     losses = [
         jax.jit(finetune.loss, static_argnums=0)(config, omp.cast(weights, f32), {}, x)
         for x in batches
@@ -87,9 +93,10 @@ def test_it_learns_and_the_export_has_its_loss(folder, others, name, dtype, caps
     assert (output / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.95"
     if name == "merged":
+        assert json.loads((output / "adapter_config.json").read_text())["lora_alpha"] == 8
         adapters = load_file(output / "adapter_model.safetensors")
-        assert adapters["base_model.model.model.layers.1.self_attn.k_proj.lora_B.weight"].shape == (
-            32,
+        assert adapters["base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"].shape == (
+            96,
             4,
         )
         assert_same_bits(weights["embed_tokens.weight"], read(folder)[1]["embed_tokens.weight"])
@@ -99,7 +106,7 @@ def test_it_learns_and_the_export_has_its_loss(folder, others, name, dtype, caps
 
 def test_a_run_resumes_to_the_same_weights_and_takes_more_steps(folder, monkeypatch):
     others, save = (
-        ("--steps", 4, "--save-every", 2, "--mode", "remainder"),
+        ("--steps", 4, "--save-every", 2, "--mode", "remainder+bfloat16"),
         finetune.Checkpoints.save,
     )
     unbroken = run(folder, *others, output="unbroken")
@@ -120,6 +127,7 @@ def test_a_run_resumes_to_the_same_weights_and_takes_more_steps(folder, monkeypa
     run(folder, *others, "--steps", 5)
     assert distance(read(exported)[1], read(unbroken / "model")[1]) > 0
     assert len(list(exported.glob("*.safetensors"))) == 3 + 1
+    assert [x["step"] for x in logged(exported.parent)] == [1, 2, 3, 4, 5]
 
 
 def test_another_model_in_the_output_is_left_alone(folder):
@@ -152,7 +160,7 @@ def test_a_dry_run_needs_only_the_config(folder, capsys):
         path.unlink()
     assert not run(folder, "--dry-run", "--memory", 1).exists()
     assert "A step for 1.00 GB" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match=r"alone take.*--mode"):
+    with pytest.raises(SystemExit, match=r"alone take.*--mode.*figures are for this machine"):
         run(folder, "--dry-run", "--memory", 1e-5)
 
 
@@ -174,6 +182,56 @@ def test_late_positions_keep_their_angles(folder):
         distance(rounding_jit(omp.autocast(late, lower=x))(weights), expected) for x in (None, ".*")
     )
     assert ours < 0.05 < 0.2 < no_rules
+
+
+def test_epochs_evaluation_data_and_the_log(folder, capsys):
+    rows = [{"q": f"{n}" * 40, "a": "so" * 10} for n in range(8)]  # one fills a row of 96
+    (folder.parent / "data").write_text(json.dumps(rows))
+    (folder.parent / "other").write_text(json.dumps(rows[:3]))
+    others = "--eval-data", folder.parent / "other", "--columns", "prompt=q", "completion=a"
+    run(folder, "--dry-run", *others)
+    assert f"assistant\n«{'so' * 10}</s>»" in capsys.readouterr().out
+    log = logged(run(folder, "--epochs", 1.5, *others))
+    assert len(log) == 1.5 * 8 / 2
+    assert log[0].keys() == {"step", "loss", "learning_rate", "grad_norm", "tokens_per_second"}
+    assert [x["learning_rate"] for x in log[:2]] == pytest.approx([0, 0.01])
+    assert log[-1]["eval_loss"] < log[0]["loss"]
+
+
+def test_a_run_resumes_after_midnight_and_its_export_stops_where_it_learned_to(folder, monkeypatch):
+    dated = "{{ strftime_now('%d %b %Y') }}" + families.TEMPLATE
+    families.tokenizer(dated).save_pretrained(folder)
+    write_config(folder, eos_token_id=5)
+    with_tensors(folder, lambda old: {name: x.astype(bf16) for name, x in old.items()})
+    (folder.parent / "data").write_text(json.dumps(CHATS))
+
+    class Yesterday(datetime):
+        @classmethod
+        def now(cls):
+            return datetime.now() - timedelta(days=1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("examples.checkpoints.datetime", Yesterday)
+        run(folder, "--steps", 1, "--rank", 2)
+    merged = run(folder, "--steps", 2, "--rank", 2, "--merge") / "merged"
+    assert json.loads((merged / "generation_config.json").read_text())["eos_token_id"] == [5, 257]
+    assert {x.dtype.name for x in read(merged)[1].values()} == {"bfloat16"}
+
+
+@pytest.mark.parametrize(("old", "new"), [("model.", ""), ("model.embed_tokens", "lm_head")])
+def test_it_reads_the_other_names_that_transformers_loads(folder, old, new):
+    expected = read(folder)[1]
+    with_tensors(folder, lambda saved: {name.replace(old, new): x for name, x in saved.items()})
+    assert_same_bits(read(folder)[1], expected)
+
+
+def test_a_full_disk_is_named(monkeypatch):
+    def download(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    with pytest.raises(SystemExit, match=r"No space left.*HF_HOME"):
+        hub.locate("owner/model")
 
 
 def with_tensors(folder, change):
