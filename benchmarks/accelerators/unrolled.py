@@ -54,6 +54,12 @@ NETS = {
 }
 
 
+def _arithmetic(text: str) -> float:
+    """The counter knows only matmuls. A net's convolutions are all of one size, so count those."""
+    convolutions = text.count('custom_call_target="__cudnn$conv')
+    return convolutions or Program(text).cost().operations
+
+
 def halved(report: Report) -> None:
     if not report.on_gpu:
         return
@@ -67,7 +73,7 @@ def halved(report: Report) -> None:
         arguments = compilers.placed(arguments, compilers.mesh("H100"))
         plain = omp.train_step(loss, _TX, max_memory=80e9).plan(*arguments)
         half = omp.train_step(loss, _TX, max_memory=plain.peak_bytes / 2).plan(*arguments)
-        before, after = (Program(x.compiled.as_text()).cost().operations for x in (plain, half))
+        before, after = (_arithmetic(x.compiled.as_text()) for x in (plain, half))
         table_row(
             name,
             f"{plain.peak_bytes / 1e9:.2f}",

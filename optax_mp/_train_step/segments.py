@@ -14,6 +14,7 @@ from optax_mp._programs.graph import Call, Node, Value
 # A cut must be the narrowest within this many matmuls on each side. That keeps an attention, and
 # the hidden layer of a block, in one piece, where the other rewrites can recognize them.
 _NEIGHBOURS = 2
+_SLACK = 1.25  # small results, such as batch statistics, add up from one cut to the next
 
 
 class Segment(NamedTuple):
@@ -66,14 +67,12 @@ def _candidates(boundaries: Sequence[_Cut], matmuls: Sequence[int]) -> list[_Cut
     """Of equal ones between two matmuls it takes the first, where `autocast` stores 16 bits."""
     gaps = (boundaries[a + 1 : b + 1] for a, b in itertools.pairwise(matmuls))
     cuts = [min(gap, key=lambda x: x.alive) for gap in gaps]
-    return [
-        cut
-        for index, cut in enumerate(cuts)
-        if all(
-            cut.alive <= x.alive
-            for x in cuts[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
-        )
-    ]
+
+    def is_narrowest(index: int) -> bool:
+        near = cuts[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
+        return cuts[index].alive <= _SLACK * min(x.alive for x in near)
+
+    return [cut for index, cut in enumerate(cuts) if is_narrowest(index)]
 
 
 def _chosen(start: _Cut, candidates: Sequence[_Cut], end: _Cut) -> list[_Cut]:

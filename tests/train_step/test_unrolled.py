@@ -60,6 +60,18 @@ def test_only_the_residual_stream_crosses_a_cut_and_each_attention_is_still_fuse
     assert calls == 6 * [True]
 
 
+def test_batch_statistics_hinder_no_cut():
+    def loss(kernels, x):
+        means = []
+        for kernel in kernels:
+            x = jnp.tanh(x @ kernel)
+            means.append(x.mean(0))
+        return x.sum(), means
+
+    program = jax.make_jaxpr(loss)([jnp.eye(16)] * 16, jnp.ones((512, 16)))
+    assert len(segments.of_unrolled_layers(Call(program))) >= 3
+
+
 def test_smaller_blocks_come_before_a_refusal(on_a_cpu):
     def loss(params, x, visible):
         query, key, value = ((x @ w).reshape(1, 2048, 4, 16) for w in params)
