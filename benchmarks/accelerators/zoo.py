@@ -80,7 +80,7 @@ def table(report: Report) -> None:
 
 
 def _layers_on_axis_1(report: Report) -> None:
-    size = Size(words=32000, batch=1, tokens=1024)
+    size = Size(vocabulary=32000, batch=1, tokens=1024)
     model = frameworks.linen(size)
     gradient = 2 * optax.tree.size(jax.eval_shape(model.init, jax.random.key(0))) / 1e9
     optimizers = {"optax.adamw": optax.adamw(RATE), "factored": None}

@@ -40,7 +40,7 @@ def gemma(size: Size) -> Model:
         x, _ = jax.lax.scan(pair, params["embed"][tokens[:, :-1]] * width**0.5, _layers(params))
         return next_token_loss(30 * jnp.tanh(_norm(x) @ params["embed"].T / 30), tokens)
 
-    return Model(drawn(shapes | {"embed": (size.words, width)}), loss)
+    return Model(drawn(shapes | {"embed": (size.vocabulary, width)}), loss)
 
 
 def experts(size: Size) -> Model:
@@ -48,7 +48,7 @@ def experts(size: Size) -> Model:
     count, width, layers = 8, size.width, size.layers // 2
     capacity = 2 * size.tokens // count
     shapes = {"router": (layers, width, count), "up": (layers, count, width, 2 * width)}
-    shapes |= {"down": (layers, count, 2 * width, width), "embed": (size.words, width)}
+    shapes |= {"down": (layers, count, 2 * width, width), "embed": (size.vocabulary, width)}
 
     @jax.checkpoint
     def layer(x: jax.Array, w: dict[str, jax.Array]) -> tuple[jax.Array, None]:
@@ -81,4 +81,4 @@ def clip(size: Size) -> Model:
         logits = images @ texts.T * (10 / width)
         return -sum(jnp.diag(jax.nn.log_softmax(logits, axis)).mean() for axis in (0, 1)) / 2
 
-    return Model(drawn(shapes | {"embed": (size.words, width)}), loss)
+    return Model(drawn(shapes | {"embed": (size.vocabulary, width)}), loss)

@@ -33,9 +33,9 @@ class _Linen(nn.Module):
             in_axes=nn.broadcast,
             length=self.size.layers,
         )(self.size, name="layers")
-        x = nn.Embed(self.size.words, self.size.width)(tokens)
+        x = nn.Embed(self.size.vocabulary, self.size.width)(tokens)
         x, _ = layers(x, nn.combine_masks(same, nn.make_causal_mask(tokens)))
-        return nn.Dense(self.size.words, use_bias=False)(nn.RMSNorm()(x))
+        return nn.Dense(self.size.vocabulary, use_bias=False)(nn.RMSNorm()(x))
 
 
 def linen(size: Size) -> Model:
@@ -69,7 +69,7 @@ class _Nnx(nnx.Module):
 
         keys = jax.random.split(key, size.layers)
         self.layers = nnx.vmap(layer)(keys) if is_scanned else nnx.List(map(layer, keys))
-        self.embed = nnx.Embed(size.words, size.width, rngs=nnx.Rngs(key))
+        self.embed = nnx.Embed(size.vocabulary, size.width, rngs=nnx.Rngs(key))
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x, run = self.embed(tokens), nnx.remat(lambda x, layer: layer(x))
@@ -97,8 +97,8 @@ def equinox(size: Size) -> Model:
         return eqx.nn.RMSNorm(size.width), attention, mlp
 
     def build(key: jax.Array) -> tuple:
-        embed = eqx.nn.Embedding(size.words, size.width, key=key)
-        head = eqx.nn.Linear(size.width, size.words, key=key)
+        embed = eqx.nn.Embedding(size.vocabulary, size.width, key=key)
+        head = eqx.nn.Linear(size.width, size.vocabulary, key=key)
         return embed, eqx.filter_vmap(layer)(jax.random.split(key, size.layers)), head
 
     shapes = eqx.filter_eval_shape(build, jax.random.key(0))

@@ -8,7 +8,7 @@ import optax
 
 
 class Size(NamedTuple):
-    words: int = 128256
+    vocabulary: int = 128256
     width: int = 2048
     layers: int = 16
     head: int = 128

@@ -12,7 +12,7 @@ from examples.llama import model as llama
 
 def _on_a_llama(size: Size, loss: Callable[[jax.Array, jax.Array], jax.Array]) -> Model:
     rates = tuple(10000 ** (-np.arange(0, size.head, 2) / size.head))
-    shape = size.words, size.width, 4 * size.width, size.layers, size.heads, size.heads // 2
+    shape = size.vocabulary, size.width, 4 * size.width, size.layers, size.heads, size.heads // 2
     config = llama.Config(*shape, size.head, 1e-5, True, size.tokens, rates)
     return Model(
         drawn(llama.shapes(config)),

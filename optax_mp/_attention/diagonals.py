@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._attention.sides import Spot
+from optax_mp._attention.mask_inputs import MaskValue
 from optax_mp._core.dtypes import is_floating
 from optax_mp._programs import constants
 from optax_mp._programs.graph import Value, in_order
@@ -33,7 +33,7 @@ _COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 
 
 class Bounds(NamedTuple):
-    """Each is one number, or has one for each diagonal.
+    """The least and the greatest value: one number each, or one for each diagonal of the scores.
 
     Attributes:
         line: `(a, b, c)`, if the value is exactly `a * query + b * key + c`.
@@ -107,7 +107,10 @@ def _of_primitive(value: Value, operands: Sequence[Bounds]) -> Bounds:
 
 
 def _stored(x: Bounds, dtype: Any) -> Bounds:
-    """Rounded, as the program will. An integer that overflows may be anything."""
+    """The bounds after rounding to `dtype`, as the program will.
+
+    An integer that overflows may be anything.
+    """
     if dtype == np.bool_:
         return Bounds(np.clip(x.low, 0, 1), np.clip(x.high, 0, 1))
     if is_floating(dtype):
@@ -130,11 +133,14 @@ def _line(name: str | None, operands: Sequence[Bounds]) -> np.ndarray | None:
 
 
 class Diagonals:
-    """For scores of one shape. `offsets` has `query - key` for each diagonal."""
+    """Finds and remembers the bounds for scores of one shape.
+
+    `offsets` has `query - key` for each diagonal.
+    """
 
     def __init__(self, queries: int, keys: int) -> None:
         self._lengths, self.offsets = (queries, keys), np.arange(1 - keys, queries)
-        self.known: dict[Spot, Bounds] = {}
+        self.known: dict[MaskValue, Bounds] = {}
 
     def _of_line(self, line: np.ndarray, dtype: Any) -> Bounds:
         ends = line[:2] * (np.array(self._lengths) - 1)
@@ -151,7 +157,7 @@ class Diagonals:
         return Bounds(low, high, line)
 
     def _rows(self, array: np.ndarray, cuts: Sequence[Cut | None]) -> np.ndarray | None:
-        """As (anything, queries, keys), with length 1 where it has no cut."""
+        """The array as (anything, queries, keys), with length 1 for an axis that it lacks."""
         array, axes = array[..., None, None], []
         for place, (cut, length) in enumerate(zip(cuts, self._lengths)):
             if cut and (cut.outer, cut.inner) != (1, 1):
@@ -162,11 +168,11 @@ class Diagonals:
         array = np.moveaxis(array, axes, (-2, -1))
         return array.reshape(-1, *array.shape[-2:])
 
-    def _of_array(self, spot: Spot, array: np.ndarray) -> Bounds:
-        low, high, rows = float(array.min()), float(array.max()), self._rows(array, spot[1:])
+    def _of_array(self, mask_value: MaskValue, array: np.ndarray) -> Bounds:
+        low, high, rows = float(array.min()), float(array.max()), self._rows(array, mask_value[1:])
         if low == high or rows is None or low != low:
             return number(low) if low == high else anything(array.dtype)
-        if spot.queries and spot.keys:
+        if mask_value.queries and mask_value.keys:
             lows, highs = np.full(len(self.offsets), high), np.full(len(self.offsets), low)
             for query in range(self._lengths[0]):
                 own, row = slice(query, query + self._lengths[1]), rows[:, query, ::-1]
@@ -176,28 +182,30 @@ class Diagonals:
         vectors = rows.reshape(len(rows), -1).astype(float)
         first, slope = vectors[0, 0], vectors[0, 1 % vectors.shape[1]] - vectors[0, 0]
         if array.dtype != bool and (vectors == first + slope * np.arange(vectors.shape[1])).all():
-            line = np.array([slope * bool(spot.queries), slope * bool(spot.keys), first])
+            line = np.array(
+                [slope * bool(mask_value.queries), slope * bool(mask_value.keys), first]
+            )
             return self._of_line(line, array.dtype)
         return Bounds(np.float64(low), np.float64(high))
 
-    def _of_iota(self, spot: Spot) -> Bounds:
-        axis, value = spot.value.equation.params["dimension"], spot.value
-        for place, cut in enumerate(spot[1:]):
+    def _of_iota(self, mask_value: MaskValue) -> Bounds:
+        axis, value = mask_value.value.equation.params["dimension"], mask_value.value
+        for place, cut in enumerate(mask_value[1:]):
             if cut and (cut.axis, cut.outer, cut.inner) == (axis, 1, 1):
                 return self._of_line(np.array([1 - place, place, cut.start], float), value.dtype)
         return _stored(Bounds(np.float64(0), np.float64(value.shape[axis] - 1)), value.dtype)
 
-    def _of(self, spot: Spot, operands: Sequence[Bounds] | None) -> Bounds:
-        value, name = spot.value, spot.value.name
+    def _of(self, mask_value: MaskValue, operands: Sequence[Bounds] | None) -> Bounds:
+        value, name = mask_value.value, mask_value.value.name
         if not isinstance(value.dtype, np.dtype) or value.dtype.kind == "c" or not value.size:
             return anything(None)
         if name == "iota":
-            return self._of_iota(spot)
+            return self._of_iota(mask_value)
         if not operands or (not value.shape and constants.known(value) is not None):
             array = (
                 constants.known(value) if value.constant is not None or not value.shape else None
             )
-            return anything(value.dtype) if array is None else self._of_array(spot, array)
+            return anything(value.dtype) if array is None else self._of_array(mask_value, array)
         if name in _MOVES:
             return operands[0]
         if name in _COMPARISONS and (line := _line("sub", operands)) is not None:
@@ -208,18 +216,22 @@ class Diagonals:
                 return exact
         return _stored(_of_primitive(value, operands), value.dtype)
 
-    def bounds(self, last: Spot, given: Mapping[Spot, Bounds] | None = None) -> Bounds:
+    def bounds(self, last: MaskValue, given: Mapping[MaskValue, Bounds] | None = None) -> Bounds:
         # What follows from `given` holds for this call alone.
         known = collections.ChainMap(dict(given), self.known) if given else self.known
-        operands: dict[Spot, Any] = {}
+        operands: dict[MaskValue, Any] = {}
 
-        def needs(spot: Spot) -> list[Spot]:
-            name = spot.value.name
+        def needs(mask_value: MaskValue) -> list[MaskValue]:
+            name = mask_value.value.name
             is_known = name in (*_MOVES, *_MONOTONE, *_LOGICAL, "select_n", "eq", "ne", "abs")
-            operands[spot] = spot.operands() if is_known and spot not in known else None
-            return operands[spot] or []
+            operands[mask_value] = (
+                mask_value.operands() if is_known and mask_value not in known else None
+            )
+            return operands[mask_value] or []
 
         with np.errstate(all="ignore"):
-            for spot in (x for x in in_order([last], needs) if x not in known):
-                known[spot] = self._of(spot, operands[spot] and [known[x] for x in operands[spot]])
+            for mask_value in (x for x in in_order([last], needs) if x not in known):
+                known[mask_value] = self._of(
+                    mask_value, operands[mask_value] and [known[x] for x in operands[mask_value]]
+                )
         return known[last]

@@ -8,7 +8,7 @@ import jax
 
 from optax_mp._attention import layouts
 from optax_mp._attention.layouts import Factor, Layout
-from optax_mp._attention.recognition import Link, Mixing, Scores, free_axes
+from optax_mp._attention.recognition import ElementwiseOp, Scores, ValueMatmul, free_axes
 from optax_mp._core.sharding import placed_like
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Node, Value, in_order
@@ -19,7 +19,10 @@ _ONE_HEAD = Factor(-1, 1)  # for an attention with no axis of heads
 
 
 def varies(value: Value, cut: Cut | None) -> bool:
-    """False if it is proved to be the same for all rows of the cut."""
+    """Whether the value may differ between the rows of the cut.
+
+    It is False only where that is proved.
+    """
     doubts: list[tuple[Value, Cut]] = []
 
     def earlier(piece: tuple[Value, Cut]) -> list[tuple[Value, Cut]]:
@@ -66,12 +69,12 @@ def _query_and_key(scores: Scores) -> list[Placed]:
     features = _features([matmul.operands[0].shape[axis] for axis in summed[0]])
     first, second = len(batch[0]), len(batch[0]) + len(free_axes(matmul, 0))
     free = axes[first:second], axes[second:]
-    sides = 1 - scores.side, scores.side
-    return [_operand(matmul, side, axes[:first], free[side], features) for side in sides]
+    mask_inputs = 1 - scores.side, scores.side
+    return [_operand(matmul, side, axes[:first], free[side], features) for side in mask_inputs]
 
 
-def _value_and_result(mixing: Mixing) -> list[Placed]:
-    matmul, side, layout = mixing.matmul, mixing.side, mixing.chain.layout
+def _value_and_result(value_matmul: ValueMatmul) -> list[Placed]:
+    matmul, side, layout = value_matmul.matmul, value_matmul.side, value_matmul.chain.layout
     of_weights = (x[1 - side] for x in jaxprs.dimension_numbers(matmul.equation))
     summed, batch = ([layout[axis] for axis in axes] for axes in of_weights)
     rows = [layout[axis] for axis in free_axes(matmul, 1 - side)]
@@ -81,14 +84,19 @@ def _value_and_result(mixing: Mixing) -> list[Placed]:
 
 
 def _repeats(heads: Factor, operands: Sequence[Placed]) -> Factor:
-    """Its fastest part, along which the operands only repeat, as for grouped queries."""
+    """The fastest part of a factor, along which the operands only repeat, as keys do for grouped
+    queries.
+    """
     options = (Factor(heads.stride, n) for n in range(heads.size, 1, -1) if heads.size % n == 0)
     repeated = (x for x in options if not any(y.varies_along(x) for y in operands))
     return next(repeated, Factor(heads.stride, 1))
 
 
 class Frame(NamedTuple):
-    """The last of the `batch` factors counts the keys' heads. `groups` share their keys.
+    """The axes of an attention, by their roles.
+
+    The last of the `batch` factors counts the keys' heads, and the queries along `groups` share
+    their keys.
 
     Attributes:
         operands: The query, the key and, if it is a whole attention, the value and the result.
@@ -99,7 +107,7 @@ class Frame(NamedTuple):
     queries: Factor
     keys: Factor
     operands: list[Placed]
-    links: list[Link]
+    ops: list[ElementwiseOp]
 
     @property
     def factors(self) -> list[Factor]:
@@ -129,14 +137,16 @@ class Frame(NamedTuple):
         return placed_like(x.astype(value.dtype), jaxprs.zeros_like(value))
 
 
-def frame_of(scores: Scores, mixing: Mixing | None = None) -> Frame | None:
-    """None unless the keys and the values have the same batch, and just one axis of tokens."""
+def frame_of(scores: Scores, value_matmul: ValueMatmul | None = None) -> Frame | None:
+    """The attention's frame, or None unless keys and values have the same batch and one axis of
+    tokens.
+    """
     if not isinstance(scores.matmul.results[0].size, int):
         return None
-    operands = _query_and_key(scores) + (_value_and_result(mixing) if mixing else [])
-    chains = [scores.chain, *([mixing.chain] if mixing else [])]
-    links = [link for chain in chains for link in chain.links]
-    seen = [x.layout for x in operands] + [x.layout for x in chains] + [x.layout for x in links]
+    operands = _query_and_key(scores) + (_value_and_result(value_matmul) if value_matmul else [])
+    chains = [scores.chain, *([value_matmul.chain] if value_matmul else [])]
+    ops = [op for chain in chains for op in chain.ops]
+    seen = [x.layout for x in operands] + [x.layout for x in chains] + [x.layout for x in ops]
     fine = layouts.finest(x for layout in seen for x in layouts.flat(layout) if x.stride > 0)
     if fine is None or scores.keys not in fine:
         return None
@@ -151,4 +161,4 @@ def frame_of(scores: Scores, mixing: Mixing | None = None) -> Frame | None:
     if batch and (repeats := _repeats(batch[-1], operands[1:3])).size > 1:
         heads = Factor(repeats.stride * repeats.size, batch.pop().size // repeats.size)
         batch, rows = [*batch, heads if heads.size > 1 else _ONE_HEAD], [repeats, *rows]
-    return Frame(batch or [_ONE_HEAD], rows, queries, scores.keys, operands, links)
+    return Frame(batch or [_ONE_HEAD], rows, queries, scores.keys, operands, ops)

@@ -13,7 +13,12 @@ from optax_mp._slicing.cuts import Cut
 
 
 class Factor(NamedTuple):
-    """One digit of an element's index in the scores. Another array's axis has a negative stride."""
+    """A part of an axis that a reshape may split off, such as the heads of a merged (batch × heads)
+    axis.
+
+    It is one digit of an element's flat index in the scores, with its stride. An axis that belongs
+    to another array has a negative stride.
+    """
 
     stride: int
     size: int
@@ -59,7 +64,7 @@ def _regrouped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 
 
 def keeps_the_order(node: Node) -> bool:
-    """Whether it only gives its operand's elements another shape."""
+    """Whether the node only gives its operand's elements another shape."""
     if node.name not in RESHAPES or node.results[0].size != node.operands[0].size:
         return False
     if node.name == "broadcast_in_dim":
@@ -68,14 +73,18 @@ def keeps_the_order(node: Node) -> bool:
 
 
 def moved(layout: Layout, node: Node) -> Layout | None:
-    """That of the node's result, if it is a transpose or a reshape that splits no factor badly."""
+    """The layout of the node's result, if the node is a transpose or a reshape that can be
+    followed.
+    """
     if node.name == "transpose":
         return tuple(layout[axis] for axis in node.params["permutation"])
     return _regrouped(layout, node.results[0].shape) if keeps_the_order(node) else None
 
 
 def finest(factors: Iterable[Factor]) -> list[Factor] | None:
-    """The factors of which all of these are made, the slowest first, if there are such."""
+    """The smallest factors that all the given ones are made of, the slowest first, or None if there
+    are none.
+    """
     edges = sorted({edge for x in factors for edge in (x.stride, x.stride * x.size)})
     pairs = list(itertools.pairwise(edges))
     if any(upper % lower for lower, upper in pairs):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_mp._attention import sides
+from optax_mp._attention import mask_inputs
 from optax_mp._attention.diagonals import HIDES, Bounds, Diagonals, anything, number
 from optax_mp._attention.frames import Frame
-from optax_mp._attention.recognition import Link
-from optax_mp._attention.sides import Spot
+from optax_mp._attention.mask_inputs import MaskValue
+from optax_mp._attention.recognition import ElementwiseOp
 
 _SHOWS = -1e4  # a key with such a bias still outweighs all that are hidden
 _ALIGNMENT = 8
@@ -30,49 +30,54 @@ class Band(NamedTuple):
         return self != self.widened(frame)
 
     def widened(self, frame: Frame) -> "Band":
-        """To all keys."""
+        """The band that shows every key to every query."""
         return self._replace(first=1 - frame.keys.size, last=frame.queries.size - 1)
 
     def keys_of(self, queries: range, keys: int) -> range:
-        """All that these queries may see. If that is none, their softmax is over all."""
+        """The keys that these queries may see. If they see none, their softmax is over all keys."""
         start, end = max(queries.start - self.last, 0), min(queries.stop - self.first, keys)
         if start >= end:
             return range(keys)
         return range(start - start % _ALIGNMENT, min(end + -end % _ALIGNMENT, keys))
 
 
-def _after(links: Sequence[Link], frame: Frame, diagonals: Diagonals, scores: Bounds) -> Bounds:
-    for link in links:
-        spot = sides.spot_of(link, frame)
-        for side in filter(None, sides.beside(link, frame)):
+def _after(
+    ops: Sequence[ElementwiseOp], frame: Frame, diagonals: Diagonals, scores: Bounds
+) -> Bounds:
+    for op in ops:
+        mask_value = mask_inputs.mask_value_of(op, frame)
+        for side in filter(None, mask_inputs.beside(op, frame)):
             diagonals.bounds(side)
-        scores = diagonals.bounds(spot, {(spot.operands() or [])[link.position]: scores})
+        scores = diagonals.bounds(mask_value, {(mask_value.operands() or [])[op.position]: scores})
     return scores
 
 
-def band_of(links: Sequence[Link], frame: Frame, diagonals: Diagonals) -> Band:
-    """`links` lead from the scores to the softmax."""
+def band_of(ops: Sequence[ElementwiseOp], frame: Frame, diagonals: Diagonals) -> Band:
+    """The band outside which every key is hidden. `ops` lead from the scores to the softmax."""
     offsets, keys = diagonals.offsets, frame.keys.size
-    highest = _after(links, frame, diagonals, anything(None)).high
+    highest = _after(ops, frame, diagonals, anything(None)).high
     live = offsets[np.broadcast_to(~(highest <= HIDES), offsets.shape)]
     first, last = (live if live.size else offsets)[[0, -1]].tolist()
-    shown = np.broadcast_to(_after(links, frame, diagonals, number(0)).low > _SHOWS, offsets.shape)
+    shown = np.broadcast_to(_after(ops, frame, diagonals, number(0)).low > _SHOWS, offsets.shape)
     before = np.concatenate([[0], shown.cumsum()])  # query q has `keys` diagonals from the q-th on
     return Band(first, last, bool((before[keys:] > before[:-keys]).all()))
 
 
 def keeps_hidden_weights_zero(
-    links: Sequence[Link], frame: Frame, band: Band, diagonals: Diagonals
+    ops: Sequence[ElementwiseOp], frame: Frame, band: Band, diagonals: Diagonals
 ) -> bool:
-    """`links` lead on from the softmax. Dropout leaves a zero as it is, and smoothing doesn't."""
-    bounds, offsets = _after(links, frame, diagonals, number(0)), diagonals.offsets
+    """Whether the `ops` after the softmax leave a hidden key's weight zero.
+
+    Dropout does, and smoothing doesn't.
+    """
+    bounds, offsets = _after(ops, frame, diagonals, number(0)), diagonals.offsets
     outside = (offsets < band.first) | (offsets > band.last)
     return not any(np.broadcast_to(x, offsets.shape)[outside].any() for x in bounds[:2])
 
 
-def constant_within(spot: Spot, band: Band, diagonals: Diagonals) -> float | None:
-    """Its value, if it has just one throughout the band."""
-    bounds, offsets = diagonals.bounds(spot), diagonals.offsets
+def constant_within(mask_value: MaskValue, band: Band, diagonals: Diagonals) -> float | None:
+    """The value of a mask or a bias, if it has just one throughout the band."""
+    bounds, offsets = diagonals.bounds(mask_value), diagonals.offsets
     inside = (band.first <= offsets) & (offsets <= band.last)
     low, high = (np.broadcast_to(x, offsets.shape)[inside] for x in bounds[:2])
     return float(low[0]) if low.min() == high.max() else None

@@ -18,7 +18,7 @@ from optax_mp._slicing import rules
 _HINTS = "sharding_constraint", "copy"  # a block can do without them
 
 
-class Link(NamedTuple):
+class ElementwiseOp(NamedTuple):
     """An elementwise node on the way, whose operand at `position` has the scores or the weights."""
 
     node: Node
@@ -27,7 +27,7 @@ class Link(NamedTuple):
 
 
 class Chain(NamedTuple):
-    links: list[Link]
+    ops: list[ElementwiseOp]
     end: Value
     layout: Layout
 
@@ -42,7 +42,7 @@ class Scores(NamedTuple):
     axis_in_operand: int
 
 
-class Mixing(NamedTuple):
+class ValueMatmul(NamedTuple):
     """The softmax's weights, on their way into the matmul with the values."""
 
     matmul: Node
@@ -67,16 +67,16 @@ def _is_elementwise(node: Node, value: Value) -> bool:
 
 
 def _chain(value: Value, layout: Layout, call: Call) -> Chain:
-    links = []
+    ops = []
     while node := _only_reader(value, call):
         if (moved := layouts.moved(layout, node)) is not None:
             layout = moved
         elif not _is_elementwise(node, value):
             break
         elif node.name not in _HINTS:
-            links.append(Link(node, node.operands.index(value), layout))
+            ops.append(ElementwiseOp(node, node.operands.index(value), layout))
         value = node.results[0]
-    return Chain(links, value, layout)
+    return Chain(ops, value, layout)
 
 
 def free_axes(matmul: Node, side: int) -> list[int]:
@@ -98,7 +98,10 @@ class _Read(NamedTuple):
 
 
 def _is_a_copy(node: Node, of_a_max: bool) -> bool:
-    """A softmax is the same whatever its shift, so that needs no derivative."""
+    """Whether the node passes its value on.
+
+    A `stop_gradient` counts, as a softmax's shift needs no derivative.
+    """
     if of_a_max and node.name == "max":  # for `initial=-inf`
         floors = (constants.known(x) for x in node.operands if not x.shape)
         return any(x is not None and x == -np.inf for x in floors)
@@ -107,7 +110,7 @@ def _is_a_copy(node: Node, of_a_max: bool) -> bool:
 
 
 def _reads(value: Value, layout: Layout, call: Call, of_a_max: bool = False) -> list[_Read]:
-    """For each reader, the first node that does more than to move it."""
+    """For each reader of a value, the first node that does more than to move its elements."""
     found = []
     for node in call.readers[value]:
         read = _Read(node, value, layout)
@@ -175,7 +178,7 @@ def softmax_of(scores: Scores, call: Call) -> Chain | None:
     return _against_its_rows(powers, scores.keys, call, "reduce_sum", "div")
 
 
-def mixing_of(scores: Scores, weights: Chain, call: Call) -> Mixing | None:
+def value_matmul_of(scores: Scores, weights: Chain, call: Call) -> ValueMatmul | None:
     chain = _chain(weights.end, weights.layout, call)
     matmul = _only_reader(chain.end, call)
     if matmul is None or matmul.name != "dot_general":
@@ -183,11 +186,13 @@ def mixing_of(scores: Scores, weights: Chain, call: Call) -> Mixing | None:
     side = matmul.operands.index(chain.end)
     summed = jaxprs.dimension_numbers(matmul.equation)[0][side]
     sums_the_keys = layouts.flat(chain.layout[axis] for axis in summed) == [scores.keys]
-    return Mixing(matmul, chain, 1 - side, weights.end.dtype) if sums_the_keys else None
+    return ValueMatmul(matmul, chain, 1 - side, weights.end.dtype) if sums_the_keys else None
 
 
 def reaches_a_matmul(weights: Value, call: Call) -> bool:
-    """As an attention's weights do, even if something else reads them too, and a loss's don't."""
+    """Whether the value goes into a matmul, as an attention's weights do and a loss's softmax
+    doesn't.
+    """
 
     def later(x: Value) -> list[Value]:
         return [y for node in call.readers[x] for y in node.results if y.size == weights.size]

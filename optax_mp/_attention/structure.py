@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from optax_mp._attention import masks, sides
+from optax_mp._attention import mask_inputs, masks
 from optax_mp._attention.diagonals import Diagonals
 from optax_mp._attention.frames import Frame, varies
-from optax_mp._attention.sides import Spot
+from optax_mp._attention.mask_inputs import MaskValue
 from optax_mp._attention.terms import Terms
 from optax_mp._programs import constants
 from optax_mp._programs.graph import in_order
@@ -16,18 +16,18 @@ _MOVES |= {"broadcast_in_dim"}
 _POSITION = {"lt": 0, "le": 0, "gt": 1, "ge": 1}
 
 
-def _varies(spot: Spot) -> tuple[bool, bool]:
-    """Along the queries, and along the keys."""
-    return varies(spot.value, spot.queries), varies(spot.value, spot.keys)
+def _varies(mask_value: MaskValue) -> tuple[bool, bool]:
+    """Whether the value may vary along the queries, and whether along the keys."""
+    return varies(mask_value.value, mask_value.queries), varies(mask_value.value, mask_value.keys)
 
 
-def _conditions(spot: Spot, truth: bool) -> Iterator[tuple[Spot, bool]]:
-    """`spot` is `truth` just where each of these has its own."""
-    name, operands = spot.value.name, spot.operands() or []
+def _conditions(mask_value: MaskValue, truth: bool) -> Iterator[tuple[MaskValue, bool]]:
+    """The conditions that must all hold for the mask to equal `truth`, each with its own truth."""
+    name, operands = mask_value.value.name, mask_value.operands() or []
     of_booleans = bool(operands) and all(x.value.dtype == bool for x in operands)
     # Linen keeps its masks as floats, of which zero is false.
-    is_a_cast = name == "convert_element_type" and (of_booleans or spot.value.dtype == bool)
-    is_a_test = name == "ne" and constants.is_zero(spot.value.sources[1])
+    is_a_cast = name == "convert_element_type" and (of_booleans or mask_value.value.dtype == bool)
+    is_a_test = name == "ne" and constants.is_zero(mask_value.value.sources[1])
     if operands and (name in _MOVES or is_a_cast or is_a_test):
         yield from _conditions(operands[0], truth)
     elif name == "not" and of_booleans:
@@ -35,19 +35,19 @@ def _conditions(spot: Spot, truth: bool) -> Iterator[tuple[Spot, bool]]:
     elif name == ("and" if truth else "or") and of_booleans:
         yield from (x for operand in operands for x in _conditions(operand, truth))
     else:
-        yield spot, truth
+        yield mask_value, truth
 
 
-def _masks(own: Terms, frame: Frame) -> list[tuple[Spot, bool]]:
-    places = ((sides.beside(frame.links[link], frame)[x], y) for (link, x), y in own.masks.items())
-    return [(spot, truth) for spot, truth in places if spot]
+def _masks(own: Terms, frame: Frame) -> list[tuple[MaskValue, bool]]:
+    places = ((mask_inputs.beside(frame.ops[op], frame)[x], y) for (op, x), y in own.masks.items())
+    return [(mask_value, truth) for mask_value, truth in places if mask_value]
 
 
-def _holds_for_the_first_keys(spot: Spot, truth: bool, diagonals: Diagonals) -> bool:
-    operands = spot.operands()
-    if spot.value.name not in _POSITION or not operands:
+def _holds_for_the_first_keys(mask_value: MaskValue, truth: bool, diagonals: Diagonals) -> bool:
+    operands = mask_value.operands()
+    if mask_value.value.name not in _POSITION or not operands:
         return False
-    side = _POSITION[spot.value.name] if truth else 1 - _POSITION[spot.value.name]
+    side = _POSITION[mask_value.value.name] if truth else 1 - _POSITION[mask_value.value.name]
     line = diagonals.bounds(operands[side]).line
     is_the_position = line is not None and line[0] == 0 and line[1] > 0
     return is_the_position and not any(_varies(operands[1 - side]))
@@ -56,11 +56,11 @@ def _holds_for_the_first_keys(spot: Spot, truth: bool, diagonals: Diagonals) -> 
 def is_a_length(own: Terms, frame: Frame, diagonals: Diagonals) -> bool:
     """Whether each query is proved to see no key, or those below a length that they all share."""
     return bool(own.masks) and all(
-        masks.constant_within(spot, own.band, diagonals) == truth
-        or not _varies(spot)[1]
-        or _holds_for_the_first_keys(spot, truth, diagonals)
+        masks.constant_within(mask_value, own.band, diagonals) == truth
+        or not _varies(mask_value)[1]
+        or _holds_for_the_first_keys(mask_value, truth, diagonals)
         for mask in _masks(own, frame)
-        for spot, truth in _conditions(*mask)
+        for mask_value, truth in _conditions(*mask)
     )
 
 
@@ -70,11 +70,11 @@ def compares_documents(own: Terms, frame: Frame, diagonals: Diagonals) -> bool:
     This only says that offsets are worth trying. Each call checks them against the mask itself.
     """
 
-    def earlier(spot: Spot) -> list[Spot]:
-        return (all(spot[1:]) and spot.operands()) or []
+    def earlier(mask_value: MaskValue) -> list[MaskValue]:
+        return (all(mask_value[1:]) and mask_value.operands()) or []
 
-    def is_such(spot: Spot) -> bool:
-        operands = earlier(spot) if spot.value.name in ("eq", "ne") else []
+    def is_such(mask_value: MaskValue) -> bool:
+        operands = earlier(mask_value) if mask_value.value.name in ("eq", "ne") else []
         is_outer = sorted(map(_varies, operands)) == [(False, True), (True, False)]
         return is_outer and all(diagonals.bounds(x).line is None for x in operands)
 

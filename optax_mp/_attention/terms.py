@@ -1,31 +1,35 @@
-"""The steps before a softmax as a scale, biases and masks: all that a kernel can express."""
+"""The operations before a softmax, stated as a scale, biases and masks, which is all that a kernel
+can express.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optax_mp._attention import masks, sides
+from optax_mp._attention import mask_inputs, masks
 from optax_mp._attention.diagonals import HIDES, Diagonals
 from optax_mp._attention.frames import Frame, varies
+from optax_mp._attention.mask_inputs import Arrays, MaskInputs, MaskValue
 from optax_mp._attention.masks import Band
-from optax_mp._attention.recognition import Link
-from optax_mp._attention.sides import Arrays, Sides, Spot
+from optax_mp._attention.recognition import ElementwiseOp
 from optax_mp._programs import constants
 from optax_mp._programs.graph import in_order
 
 NEUTRAL = constants.COPIES - {"stop_gradient"}
 _LEAST_SHARED = 8  # the mean of fewer keys is no better a centre than zero
 _NEGLIGIBLE = 50  # a key whose bias is this far below a query's largest counts as hidden
-_Place = tuple[int, int]  # a link, and one of its operands
+_Place = tuple[int, int]  # a op, and one of its operands
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Terms:
-    """They hold within `band`.
+    """The scale, the biases and the masks that, within `band`, give the same softmax as the model's
+    operations.
 
     Attributes:
         factors: What else multiplies a query's scores, with the power 1 or -1.
@@ -35,17 +39,20 @@ class Terms:
     """
 
     band: Band
-    sides: Sides
+    mask_inputs: MaskInputs
     scale: float = 1.0
     factors: dict[_Place, int] = dataclasses.field(default_factory=dict)
     biases: dict[_Place, float] = dataclasses.field(default_factory=dict)
     masks: dict[_Place, bool] = dataclasses.field(default_factory=dict)
     fillers: list[float | None] = dataclasses.field(default_factory=list)
 
-    def rescale(self, factor: float) -> None:
-        self.scale *= factor
-        self.biases = {place: x * factor for place, x in self.biases.items()}
-        self.fillers = [x and x * factor for x in self.fillers]
+    def rescaled(self, factor: float) -> "Terms":
+        biases = {place: x * factor for place, x in self.biases.items()}
+        fillers = [x and x * factor for x in self.fillers]
+        return replace(self, scale=self.scale * factor, biases=biases, fillers=fillers)
+
+    def with_filler(self, filler: float | None) -> "Terms":
+        return replace(self, fillers=[*self.fillers, filler])
 
     @property
     def fills_evenly(self) -> bool:
@@ -53,63 +60,125 @@ class Terms:
         return len(set(self.fillers)) == 1 and self.fillers[0] not in (None, -jnp.inf)
 
     def bias(self, arrays: Arrays) -> jax.Array | None:
-        found = [x * arrays[link][place] for (link, place), x in self.biases.items()]
+        found = [x * arrays[op][place] for (op, place), x in self.biases.items()]
         return functools.reduce(jnp.add, found) if found else None
 
     def mask(self, arrays: Arrays) -> jax.Array | None:
-        found = [arrays[link][place] == x for (link, place), x in self.masks.items()]
+        found = [arrays[op][place] == x for (op, place), x in self.masks.items()]
         return functools.reduce(jnp.logical_and, found) if found else None
 
 
-def terms_of(links: Sequence[Link], frame: Frame, band: Band, diagonals: Diagonals) -> Terms | Link:
-    """Or the link that is none of these."""
-    constant = functools.partial(masks.constant_within, band=band, diagonals=diagonals)
-    everywhere = band.widened(frame)
+class _Operation(NamedTuple):
+    """One elementwise operation on the scores, as a rule sees it."""
 
-    def is_judged(spot: Spot) -> bool:
-        return bool(spot.queries and spot.keys) and spot in diagonals.known
+    index: int  # type: ignore[assignment]  # among all the operations
+    name: str
+    position: int  # of the scores among its operands
+    operands: list[Any]  # a `MaskValue` for each, and None for the scores
+    in_band: Callable[[MaskValue], float | None]  # its one value within the band, if it has one
+    everywhere: Callable[[MaskValue], float | None]  # the same, for all queries and keys
+    hides_keys: bool  # whether the band does
 
-    # Only its own masks: `diagonals` also knows those of all earlier layers.
-    beside = (x for link in links for x in sides.beside(link, frame) if x and is_judged(x))
-    own = in_order(beside, lambda spot: filter(is_judged, spot.operands() or []))
-    values = {x: constant(x) for x in own}
-    terms = Terms(band, Sides(frame, {spot: x for spot, x in values.items() if x is not None}))
+    @property
+    def other(self) -> MaskValue:
+        """Of two operands, the one that is not the scores."""
+        return self.operands[1 - self.position]
 
-    def takes(index: int, link: Link, spots: list[Any]) -> bool:
-        name, position = link.node.name, link.position
-        if name == "select_n" and len(spots) == 3 and spots[0].value.dtype == bool:
-            terms.fillers.append(masks.constant_within(spots[3 - position], everywhere, diagonals))
-            if constant(spots[0]) != position - 1:
-                terms.masks[index, 0] = position == 2
-                return terms.fillers[-1] is not None
-            return True
-        if len(spots) != 2 or (position and name in ("sub", "div")):
-            return name in NEUTRAL
-        side: Spot = spots[1 - position]
-        value, place, power = constant(side), (index, 1 - position), -1 if name == "div" else 1
-        if name in ("add", "sub"):
-            terms.fillers.append(None)
-            # A constant changes no softmax, unless the scores are lost in it.
-            if value is None or abs(value) > _NEGLIGIBLE:
-                terms.biases[place] = 1 if name == "add" else -1
-            elif not value and not band.hides_some(frame):
-                terms.fillers.pop()
-            return True
-        if name in ("mul", "div") and value is not None and value > 0:
-            terms.rescale(value**power)
-            return True
-        if name in ("mul", "div") and not terms.fillers and not varies(side.value, side.keys):
-            terms.factors[place] = power
-            return True
-        terms.fillers.append(None)
-        return name == "max" and value is not None and value <= HIDES
+    @property
+    def place(self) -> _Place:
+        return self.index, 1 - self.position
 
-    for index, link in enumerate(links):
-        is_taken = takes(index, link, sides.beside(link, frame))
-        if not is_taken or (
-            terms.masks and any(x is not None and x > HIDES for x in terms.fillers)
+
+# Each rule gives the terms after an operation, or None if no kernel can express it.
+
+
+def _select(terms: Terms, op: _Operation) -> Terms | None:
+    """`where(mask, scores, filler)`, or the reverse."""
+    if len(op.operands) != 3 or op.operands[0].value.dtype != bool:
+        return None
+    filler = op.everywhere(op.operands[3 - op.position])
+    terms = terms.with_filler(filler)
+    if op.in_band(op.operands[0]) == op.position - 1:  # the band says all that this mask does
+        return terms
+    if filler is None:
+        return None
+    return replace(terms, masks=terms.masks | {(op.index, 0): op.position == 2})
+
+
+def _shift(terms: Terms, op: _Operation) -> Terms | None:
+    """`scores + bias`, or `scores - bias`."""
+    if op.name == "sub" and op.position:
+        return None
+    value = op.in_band(op.other)
+    # A constant changes no softmax, unless the scores are lost in it.
+    if value is None or abs(value) > _NEGLIGIBLE:
+        sign = 1 if op.name == "add" else -1
+        return replace(terms.with_filler(None), biases=terms.biases | {op.place: sign})
+    return terms.with_filler(None) if value or op.hides_keys else terms
+
+
+def _scale(terms: Terms, op: _Operation) -> Terms | None:
+    """`scores * factor`, or `scores / factor`, with one factor for all keys."""
+    if op.name == "div" and op.position:
+        return None
+    value, power = op.in_band(op.other), -1 if op.name == "div" else 1
+    if value is not None and value > 0:
+        return terms.rescaled(value**power)
+    if terms.fillers or varies(op.other.value, op.other.keys):
+        return None
+    return replace(terms, factors=terms.factors | {op.place: power})
+
+
+def _floor(terms: Terms, op: _Operation) -> Terms | None:
+    """`maximum(scores, finfo.min)`, which some models apply after they add a mask."""
+    value = op.in_band(op.other)
+    return terms.with_filler(None) if value is not None and value <= HIDES else None
+
+
+_RULES: dict[str, Callable[[Terms, _Operation], Terms | None]] = {
+    **dict.fromkeys(NEUTRAL, lambda terms, _: terms),
+    "select_n": _select,
+    "add": _shift,
+    "sub": _shift,
+    "mul": _scale,
+    "div": _scale,
+    "max": _floor,
+}
+
+
+def _judged(ops: Sequence[ElementwiseOp], frame: Frame, diagonals: Diagonals) -> list[MaskValue]:
+    """The parts of this attention's masks that have bounds. Those of other layers are left out."""
+
+    def is_judged(x: MaskValue) -> bool:
+        return bool(x.queries and x.keys) and x in diagonals.known
+
+    beside = (x for op in ops for x in mask_inputs.beside(op, frame) if x and is_judged(x))
+    return list(in_order(beside, lambda x: filter(is_judged, x.operands() or [])))
+
+
+def terms_of(
+    ops: Sequence[ElementwiseOp], frame: Frame, band: Band, diagonals: Diagonals
+) -> Terms | ElementwiseOp:
+    """The terms that `ops` amount to, or the first of them that no kernel can express."""
+    in_band = functools.partial(masks.constant_within, band=band, diagonals=diagonals)
+    everywhere = functools.partial(in_band, band=band.widened(frame))
+    values = {x: in_band(x) for x in _judged(ops, frame, diagonals)}
+    terms = Terms(
+        band, MaskInputs(frame, {x: value for x, value in values.items() if value is not None})
+    )
+    for index, op in enumerate(ops):
+        name, operands = op.node.name, mask_inputs.beside(op, frame)
+        seen = _Operation(
+            index, name, op.position, operands, in_band, everywhere, band.hides_some(frame)
+        )
+        after = (
+            _RULES[name](terms, seen) if name in _RULES and (operands or name in NEUTRAL) else None
+        )
+        if after is None or (
+            after.masks and any(x is not None and x > HIDES for x in after.fillers)
         ):
-            return link
+            return op
+        terms = after
     return terms
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from optax_mp._autocast.survey import Survey
+from optax_mp._autocast.matmul_graph import MatmulGraph
 from optax_mp._autocast.values import Values, as_traced, dtype_if_16_bits
 from optax_mp._numerics.rounding import straight_through
 from optax_mp._programs import jaxprs
@@ -26,8 +26,11 @@ class Activation(NamedTuple):
     positions: tuple[int, ...]  # of its equations, the last of which gives its result
 
 
-def find(call: Survey) -> Iterator[Activation]:
-    """Among the program's own equations. A loop has its own way: see `recompute`."""
+def find(call: MatmulGraph) -> Iterator[Activation]:
+    """The activations among the program's own equations.
+
+    Those inside a loop are left to `recompute`.
+    """
     places = {node: position for position, node in call.own.items()}
     returned = set(call.outputs)
 
@@ -38,7 +41,10 @@ def find(call: Survey) -> Iterator[Activation]:
         return [node.results[0] for node in call.readers[x] if is_a_part(node)]
 
     def is_narrow(source: Value) -> bool:
-        """The residual stream soon meets something else, so there is no need to follow it."""
+        """Whether to follow the value.
+
+        The residual stream soon meets something else, so there is no need to.
+        """
         return source not in returned and all(map(is_a_part, call.readers[source]))
 
     for matmul in call.own_matmuls.values() if call.site.trips == 1 else ():

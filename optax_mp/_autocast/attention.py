@@ -12,10 +12,10 @@ from optax_mp._attention.diagonals import Diagonals
 from optax_mp._attention.frames import Frame
 from optax_mp._attention.recognition import Scores
 from optax_mp._attention.terms import Terms
-from optax_mp._autocast import survey, uses
+from optax_mp._autocast import matmul_graph, uses
+from optax_mp._autocast.matmul_graph import Matmul, MatmulGraph
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.rules import Policy
-from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Uses
 from optax_mp._core.warn import warn
 from optax_mp._fusion import rewrite, support
@@ -36,19 +36,19 @@ def _scores(matmul: Node, call: Call) -> Scores | None:
     scores = recognition.scores_of(matmul, call)
     if scores is None or matmul.params.get("out_sharding") is not None:
         return None
-    sides = jaxprs.sides(matmul.equation)
+    sides = jaxprs.dimensions(matmul.equation)
     queries = sides.rows if scores.side else sides.columns
     return None if isinstance(queries, int) and queries < _LEAST_QUERIES else scores
 
 
 def _treats_all_keys_alike(scores: Scores) -> bool:
-    links = scores.chain.links
-    beside = (x for node, own, _ in links for place, x in enumerate(node.operands) if place != own)
+    ops = scores.chain.ops
+    beside = (x for node, own, _ in ops for place, x in enumerate(node.operands) if place != own)
     return not any(x.viewed().shape for x in beside)
 
 
-def keys_to_centre(whole: Survey, found: Uses) -> dict[Matmul, Keys]:
-    """With no mask and no bias, the matmul can do that alone."""
+def keys_to_centre(whole: MatmulGraph, found: Uses) -> dict[Matmul, Keys]:
+    """The attentions with no mask and no bias, whose matmul can centre the keys by itself."""
     attentions = {x.result.node: x for x in whole.matmuls if uses.is_attention(x, found)}
     calls = [whole, *(x for node in whole.walk() for x in node.calls)] if attentions else []
     every = (_scores(x, call) for call in calls for x in call.nodes if x in attentions)
@@ -64,10 +64,10 @@ def keys_to_centre(whole: Survey, found: Uses) -> dict[Matmul, Keys]:
 
 
 def _run_centred(scores: Scores, frame: Frame, own: Terms, operands: list[Any]) -> list[Any]:
-    """A softmax is the same whatever is taken from all of a query's keys."""
+    """The scores of keys that have had their mean subtracted, which changes no softmax."""
     both, side = operands[:2], scores.side
     with jaxprs.on_its_mesh(scores.matmul.equation):
-        beside = own.sides.smallest(operands[2:])
+        beside = own.mask_inputs.smallest(operands[2:])
         keys = frame.taken([both[1 - side], both[side]])[1]
         centre = terms.centre(keys, frame, own.mask(beside), own.bias(beside))
         both[side] = frame.restored(keys - centre, 1)
@@ -77,7 +77,7 @@ def _run_centred(scores: Scores, frame: Frame, own: Terms, operands: list[Any]) 
 def _masked(diagonals_of: Callable[[int, int], Diagonals], call: Call) -> list[Task]:
     tasks = []
     for scores in filter(None, (_scores(x, call) for x in call.nodes)):
-        matmul, links = scores.matmul, scores.chain.links
+        matmul, ops = scores.matmul, scores.chain.ops
         is_open = precision.has_open_precision(matmul.equation)
         is_open &= all(x.dtype == "float32" for x in matmul.operands)
         is_marked = {precision.BANDS_SCOPE, precision.KEPT_SCOPE}.intersection(matmul.site.scopes)
@@ -88,16 +88,19 @@ def _masked(diagonals_of: Callable[[int, int], Diagonals], call: Call) -> list[T
         if (frame := frames.frame_of(scores) if is_mixed else None) is None:
             continue
         diagonals = diagonals_of(frame.queries.size, frame.keys.size)
-        band = masks.band_of(links, frame, diagonals)
-        own = None if band.hides_some(frame) else terms.terms_of(links, frame, band, diagonals)
+        band = masks.band_of(ops, frame, diagonals)
+        own = None if band.hides_some(frame) else terms.terms_of(ops, frame, band, diagonals)
         if isinstance(own, Terms):
             run = functools.partial(_run_centred, scores, frame, own)
-            tasks.append(Task([*matmul.operands, *own.sides.leaves], matmul.results, run))
+            tasks.append(Task([*matmul.operands, *own.mask_inputs.leaves], matmul.results, run))
     return tasks
 
 
-def with_masked_keys_centred(traced: Traced, call: Survey) -> Traced:
-    """A mask is mostly made after the scores, so this writes the program anew."""
+def with_masked_keys_centred(traced: Traced, call: MatmulGraph) -> Traced:
+    """Centres the keys of masked attentions.
+
+    A mask is mostly made after the scores, so this traces the program anew.
+    """
     schedule = rewritten(call, functools.partial(_masked, functools.cache(Diagonals)))
     if schedule is None:
         return traced
@@ -108,7 +111,7 @@ def fused(traced: Traced, policy: Policy) -> Traced:
     if (kernel := support.here(policy.kernel, traced.inputs)) is None:
         return traced
     patterns = [x for x in (policy.keep, policy.lower) if not x.is_empty]
-    matmuls = survey.of_function(traced).matmuls if patterns else []
+    matmuls = matmul_graph.of_function(traced).matmuls if patterns else []
     if any(x.match_only_the_number(matmul) for x in patterns for matmul in matmuls):
         warn(
             "autocast fuses no attention, as keep= or lower= names a matmul by its number, which a "
@@ -118,7 +121,7 @@ def fused(traced: Traced, policy: Policy) -> Traced:
     return traced._replace(program=rewrite.fused(traced.program, kernel))
 
 
-def fused_but_kept(call: Survey, keep: Patterns) -> frozenset[str]:
+def fused_but_kept(call: MatmulGraph, keep: Patterns) -> frozenset[str]:
     """The labels of the attentions that a kernel has taken in 16 bits, but that must be kept."""
     found = set()
     for node in (x for x in call.walk() if x.name == "name"):

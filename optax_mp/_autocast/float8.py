@@ -32,13 +32,13 @@ def _free(x: Any, summed: tuple[int, ...]) -> list[int]:
 
 
 def obstacle(equation: Equation) -> str | None:
-    """None for a large matmul of two matrices."""
+    """Why this matmul can't run in float8, or None for a large matmul of two matrices."""
     if jaxprs.name(equation) != "dot_general":
         return f"is a {jaxprs.MATMULS[jaxprs.name(equation)]}"
     _, (batch_axes, _) = jaxprs.dimension_numbers(equation)
     if batch_axes:
         return "has batch axes, as an attention's matmuls do without a fused kernel"
-    for side in jaxprs.sides(equation)[1:]:
+    for side in jaxprs.dimensions(equation)[1:]:
         # A symbolic size counts as large.
         if isinstance(side, int) and side < (
             _LEAST_PADDED_SIDE if side % MULTIPLE else _LEAST_SIDE
@@ -54,7 +54,7 @@ class _Scaled(NamedTuple):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _scale_of(x: jax.Array, dtype: Any, axis: int | None) -> jax.Array:
-    """A power of two, so that a result in bfloat16 is scaled back exactly."""
+    """The scale is a power of two, so that a result in bfloat16 is scaled back exactly."""
     least = jnp.abs(x).max(axis, keepdims=True).astype(jnp.float32) / float(jnp.finfo(dtype).max)
     least = jnp.maximum(least, jnp.finfo(jnp.float32).tiny)
     power = from_bits((to_bits(least) + _MANTISSA) & ~_MANTISSA)
@@ -114,13 +114,19 @@ _matmul.defvjp(_forward, _backward)
 
 
 def _padded(x: jax.Array) -> jax.Array:
-    """Before the cast, whose kernel then does it. On a mesh XLA pads each device's part itself."""
+    """Pads before the cast, whose kernel then does both.
+
+    On a mesh XLA pads each device's part itself.
+    """
     widths = [(0, -side % MULTIPLE if isinstance(side, int) else 0) for side in x.shape]
     return jnp.pad(x, widths) if any(map(any, widths)) and not is_on_a_mesh(x) else x
 
 
 def run(equation: Equation, left: jax.Array, right: jax.Array, in_float32: bool) -> jax.Array:
-    """`in_float32` tells whether the sums come out in float32, and are rounded afterwards."""
+    """Runs a matmul in float8.
+
+    With `in_float32`, its sums come out in float32 and are rounded afterwards.
+    """
     in_float32 |= left.dtype == jnp.float32
     (left_summed, right_summed), _ = jaxprs.dimension_numbers(equation)
     result = equation.outvars[0].aval

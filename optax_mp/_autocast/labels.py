@@ -18,7 +18,7 @@ _LEAST_CLASSES = 1024
 
 
 def picks_one_of_each_row(gather: Equation) -> bool:
-    """As `take_along_axis` does along the last axis of a wide float32 array."""
+    """Whether the gather is a `take_along_axis` along the last axis of a wide float32 array."""
     (logits, indices), numbers = (x.aval for x in gather.invars), gather.params["dimension_numbers"]
     if logits.dtype != jnp.float32 or not isinstance(logits.size, int) or not logits.ndim:
         return False

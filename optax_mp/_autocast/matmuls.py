@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_mp._autocast import float8, rules, survey
+from optax_mp._autocast import float8, matmul_graph, rules
 from optax_mp._autocast.attention import Keys
 from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Arithmetic, Rule
@@ -23,14 +23,20 @@ from optax_mp._programs.jaxprs import Equation
 
 
 def _cast(operands: Sequence[Any], dtype: Any) -> list[Any]:
-    """A ragged product has a third operand, the sizes of its groups."""
+    """Casts the two matrices.
+
+    A ragged matmul has a third operand, the sizes of its groups, which stays.
+    """
     return [*(lax.convert_element_type(x, dtype) for x in operands[:2]), *operands[2:]]
 
 
 def in_float32(
     equation: Equation, operands: Sequence[Any], precision: lax.Precision = lax.Precision.HIGHEST
 ) -> jax.Array:
-    """Without `HIGHEST`, a GPU would round the operands to TF32, and a TPU to bfloat16."""
+    """Runs a matmul in full float32.
+
+    Without `HIGHEST`, a GPU would round its operands to TF32, and a TPU to bfloat16.
+    """
     return jaxprs.bind(
         equation,
         _cast(operands, jnp.float32),
@@ -45,7 +51,7 @@ def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array
         return jaxprs.bind(equation, operands, preferred_element_type=np.dtype(dtype))[0]
 
     def upcast_first(*operands: Any) -> jax.Array:
-        with jax.named_scope(survey.CPU_FORM):
+        with jax.named_scope(matmul_graph.CPU_FORM):
             return in_float32(equation, operands)
 
     widens = dtype == jnp.float32 and operands[0].dtype == jnp.bfloat16
@@ -55,7 +61,10 @@ def _with_result_in(dtype: Any, equation: Equation, *operands: Any) -> jax.Array
 
 
 def _with_float32_result(equation: Equation, operands: Sequence[Any]) -> jax.Array:
-    """JAX's own derivative would multiply by a float32 cotangent, off the tensor cores."""
+    """A 16-bit matmul with a float32 result.
+
+    JAX's own derivative would multiply by a float32 cotangent, off the tensor cores.
+    """
     exact = functools.partial(_with_result_in, jnp.float32, equation)
     rounded = functools.partial(_with_result_in, operands[0].dtype, equation)
 
@@ -128,8 +137,10 @@ def _replaced(operands: Sequence[Any], side: int, x: jax.Array) -> list[Any]:
 
 
 def _exactly(equation: Equation, operands: Sequence[Any], side: int, how: Arithmetic) -> jax.Array:
-    """Zeros and ones times the table on `side`, on the tensor cores, with no bit lost."""
-    table, (_, rows, _, columns) = operands[side], jaxprs.sides(equation)
+    """Multiplies zeros and ones with a table, which is operand number `side`, on the tensor cores
+    and with no bit lost.
+    """
+    table, (_, rows, _, columns) = operands[side], jaxprs.dimensions(equation)
     if table.dtype in SIXTEEN_BITS:
         return _rounded(equation, operands, Rule.ONE_HOT, how._replace(dtype=table.dtype))
     if rules.is_small(rows) or rules.is_small(columns):
@@ -156,7 +167,7 @@ def _with_centred_keys(
     return _rounded(equation, centred, Rule.CHOICE, how) + offsets
 
 
-def lowered(
+def downcast(
     equation: Equation, operands: Sequence[Any], decision: Decision, how: Arithmetic
 ) -> jax.Array:
     rounds, keys = how.dtype != jnp.float32, decision.keys

@@ -1,4 +1,6 @@
-"""What a value has to do with the arguments of the user's function."""
+"""Where each value comes from: from the arguments of the user's function, from constants, or from
+both.
+"""
 
 import enum
 import math
@@ -19,7 +21,10 @@ _FEW = 16  # a sum of so few zeros and ones is still exact in 16 bits
 
 
 class Source(enum.IntEnum):
-    """A result has the greatest source of its operands."""
+    """What a value depends on, in rising order.
+
+    A result has the greatest source among its operands.
+    """
 
     ZEROS_AND_ONES = enum.auto()  # a mask or a one-hot
     FIXED = enum.auto()  # made from integers, comparisons and scalars, as positions are
@@ -51,7 +56,7 @@ def of_argument(x: Any, path: str, rank: int) -> Origin:
 
 
 def of_constant(x: Any, aval: Any) -> Origin:
-    """For a literal, or an array that the function closes over."""
+    """The origin of a literal, or of an array that the function closes over."""
     dtype: Any = getattr(aval, "dtype", None)
     if is_traced(x) or isinstance(x, jax.Ref):
         return Origin(Source.VARIABLE) if is_floating(dtype) else _by_dtype(dtype, Source.FIXED)
@@ -76,7 +81,7 @@ def _keeps_zeros_and_ones(equation: Equation, name: str) -> bool:
         terms = math.prod(equation.invars[0].aval.shape[axis] for axis in equation.params["axes"])
         return isinstance(terms, int) and terms <= _FEW
     if name in jaxprs.MATMULS:
-        terms = jaxprs.sides(equation).terms
+        terms = jaxprs.dimensions(equation).terms
         return isinstance(terms, int) and terms <= _FEW
     return name in primitives.MIXTURES or name in ("mul", "max", "min")
 
@@ -94,7 +99,9 @@ def _source(equation: Equation, name: str, operands: Sequence[Origin], dtype: An
 
 
 def _largest(arguments: list[Argument]) -> Argument | None:
-    """Of `gain * direction` or `integers * scale`, the weight is the larger."""
+    """The operand that counts as the weight: of `gain * direction` or `integers * scale`, the
+    larger one.
+    """
     known = [x for x in arguments if isinstance(x.size, int)] or arguments[:1]
     return max(known, key=lambda x: (x.size, -x.rank), default=None)
 
@@ -113,7 +120,9 @@ def of_result(equation: Equation, operands: Sequence[Origin], dtype: Any) -> Ori
 
 
 def of_any(options: Sequence[Origin]) -> Origin:
-    """For a value that may be any of these, as a loop's carry or the result of a branch is."""
+    """The origin of a value that may be any of these, as a loop's carry or the result of a branch
+    may.
+    """
     return Origin(max(x.source for x in options), None, True)
 
 
@@ -122,20 +131,23 @@ def is_variable(value: Value) -> bool:
 
 
 def _of(value: Value) -> Origin | None:
-    """None for what a loop's body will give, before its first trip."""
+    """The value's origin, or None for what a loop's body will give, before its first trip."""
     if value.origin is None and value.constant is not None:
         value.origin = of_constant(value.constant, value.aval)
     return value.origin
 
 
 def _join(value: Value) -> None:
-    """For one that is any of its sources."""
+    """Sets the origin of a value that is any one of its sources."""
     known = list(filter(None, map(_of, value.sources))) or [COMPUTED]
     value.origin = of_any(known) if len(value.sources) > 1 else known[0]
 
 
 def _enter(node: Node) -> None:
-    """A loop's carry that starts as a constant may turn variable, so that takes several rounds."""
+    """Fills in the origins inside a call.
+
+    A loop's carry that starts as a constant may turn variable, so this takes several rounds.
+    """
     inputs = [x for call in reversed(node.calls) for x in call.inputs if x not in node.operands]
     before = None
     while True:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast.survey import Matmul
+from optax_mp._autocast.matmul_graph import Matmul
 from optax_mp._core import checks
 
 _NEAREST = 3
@@ -57,7 +57,10 @@ class Patterns(NamedTuple):
 
 
 def _nearest(pattern: str, names: list[str]) -> list[str]:
-    """A pattern is often one part of a long name, so each part is compared with it too."""
+    """The names most like a pattern.
+
+    A pattern is often one part of a long name, so each part is compared too.
+    """
 
     def likeness(name: str) -> float:
         return max(

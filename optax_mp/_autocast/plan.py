@@ -17,19 +17,19 @@ from optax_mp._autocast import (
     attention,
     float8,
     labels,
+    matmul_graph,
     origins,
     preserved,
     primitives,
     recompute,
     rules,
-    survey,
     uses,
 )
 from optax_mp._autocast.activations import Activation
 from optax_mp._autocast.attention import Keys
+from optax_mp._autocast.matmul_graph import Matmul, MatmulGraph, Names
 from optax_mp._autocast.origins import Origin, Source, is_variable
 from optax_mp._autocast.rules import Policy, Rule
-from optax_mp._autocast.survey import Matmul, Names, Survey
 from optax_mp._autocast.uses import Use, Uses
 from optax_mp._core import platforms
 from optax_mp._core.warn import warn
@@ -61,11 +61,11 @@ class Surroundings(NamedTuple):
     # A handwritten derivative has other lines and shapes than its function. If the function runs
     # in one way throughout, in float32 or as written, this is the rule for all of the derivative.
     inherited: Rule | None
-    names: tuple[Names, ...]  # of the function's lowered matmuls, if the policy is `named`
+    names: tuple[Names, ...]  # of the function's downcast matmuls, if the policy is `named`
 
 
 class Inner(NamedTuple):
-    """For an equation that runs programs."""
+    """The plans for the programs that an equation runs."""
 
     plans: tuple["Plan", ...]
     surroundings: Surroundings | None = None
@@ -73,7 +73,7 @@ class Inner(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """For one call of a program. An equation with no step runs as it was traced."""
+    """The decisions for one call of a program. An equation that has none runs as it was traced."""
 
     steps: tuple[tuple[int, Decision | Inner], ...]  # by the equations' positions
     held: tuple[tuple[Atom, np.dtype], ...]  # the variables that `preserve_dtypes` keeps in 16 bits
@@ -91,7 +91,7 @@ class _Planner:
     recomputes_activations: bool = False
 
     def _names(self, matmul: Matmul) -> tuple[Names, ...]:
-        if not self.policy.named or self.decided[matmul] not in rules.LOWERED:
+        if not self.policy.named or self.decided[matmul] not in rules.DOWNCAST:
             return ()
         own = matmul.names()
         # A rule doesn't know the numbers of its function's matmuls.
@@ -104,7 +104,7 @@ class _Planner:
         table_side = int(is_variable(matmul.operands[1])) if rule is Rule.ONE_HOT else None
         return Decision(rule, bool(matmul.marks), self._names(matmul), keys, table_side)
 
-    def plan(self, call: Survey) -> Plan:
+    def plan(self, call: MatmulGraph) -> Plan:
         steps: dict[int, Decision | Inner] = {
             position: self._decision(matmul) for position, matmul in call.own_matmuls.items()
         }
@@ -116,7 +116,9 @@ class _Planner:
         found = activations.find(call) if self.recomputes_activations else ()
         return Plan(tuple(steps.items()), tuple(held), tuple(found))
 
-    def _step(self, equation: jaxprs.Equation, calls: Sequence[Survey]) -> Decision | Inner | None:
+    def _step(
+        self, equation: jaxprs.Equation, calls: Sequence[MatmulGraph]
+    ) -> Decision | Inner | None:
         kind = jaxprs.call_kind(equation)
         has_matmuls = any(call.matmuls for call in calls)
         if kind is None:
@@ -142,7 +144,7 @@ class _Planner:
             return Inner(plans, self._surroundings(calls[0]))
         return Inner(plans) if matters else None
 
-    def _surroundings(self, call: Survey) -> Surroundings:
+    def _surroundings(self, call: MatmulGraph) -> Surroundings:
         own_rules = [self.decided[matmul] for matmul in call.matmuls]
         changed = [rule for rule in own_rules if rule not in rules.UNCHANGED]
         inherited = None
@@ -153,14 +155,14 @@ class _Planner:
         scopes, operands = call.site.scopes, [x.origin for x in call.inputs]
         if self.policy.keep.is_empty and self.policy.lower.is_empty and not self.policy.named:
             # No pattern reads the names, and they would make the plans of like layers differ.
-            scopes = tuple(x for x in scopes if x == KEPT_SCOPE or x.startswith(survey.MARK))
+            scopes = tuple(x for x in scopes if x == KEPT_SCOPE or x.startswith(matmul_graph.MARK))
             operands = [x._replace(argument=x.argument and _ANY_ARGUMENT) for x in operands]
         used = tuple(frozenset(u for u in Use if x in self.uses[u]) for x in call.outputs)
         names = tuple(x for matmul in call.matmuls for x in self._names(matmul))
         return Surroundings(self.policy, scopes, tuple(operands), used, inherited, names)
 
 
-def _planner(call: Survey, found: Uses, policy: Policy) -> _Planner:
+def _planner(call: MatmulGraph, found: Uses, policy: Policy) -> _Planner:
     keys = attention.keys_to_centre(call, found)
     return _Planner(policy, rules.decide(call, found, keys, policy), found, keys, {})
 
@@ -199,7 +201,7 @@ def _warn_of_little_float8(decided: dict[Matmul, Rule]) -> None:
         )
 
 
-def _refuse_a_wide_bias_for_cudnn(call: Survey) -> None:
+def _refuse_a_wide_bias_for_cudnn(call: MatmulGraph) -> None:
     for node in (x for x in call.walk() if x.name == "dot_product_attention_fwd_wrapper"):
         query, _, _, bias = node.operands[:4]
         if bias.size and bias.dtype != query.dtype:
@@ -208,7 +210,7 @@ def _refuse_a_wide_bias_for_cudnn(call: Survey) -> None:
             )
 
 
-def for_function(call: Survey, arguments: Sequence[Any], policy: Policy) -> Plan:
+def for_function(call: MatmulGraph, arguments: Sequence[Any], policy: Policy) -> Plan:
     """The plan for the user's function, which was called with `arguments`."""
     policy.keep.refuse_unmatched(call.matmuls)
     policy.lower.refuse_unmatched(call.matmuls)
@@ -224,8 +226,8 @@ def for_function(call: Survey, arguments: Sequence[Any], policy: Policy) -> Plan
     return planner.plan(call)
 
 
-def rules_of(call: Survey, policy: Policy) -> dict[Matmul, Rule]:
-    """Those that `for_function` plans by."""
+def rules_of(call: MatmulGraph, policy: Policy) -> dict[Matmul, Rule]:
+    """The rule of each matmul, as `for_function` decides it."""
     return _planner(call, uses.of_function(call), policy).decided
 
 
@@ -234,7 +236,7 @@ def for_rule(program: Program, surroundings: Surroundings) -> tuple[Plan, tuple[
 
     The rule's first inputs and results are those that `surroundings` describes.
     """
-    call = Survey(program, site=Site(surroundings.scopes))
+    call = MatmulGraph(program, site=Site(surroundings.scopes))
     known = itertools.chain(surroundings.operands, itertools.repeat(origins.COMPUTED))
     origins.fill_in(call, known)
     results = list(zip(call.outputs, surroundings.uses))

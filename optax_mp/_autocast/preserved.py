@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mp._autocast import primitives
-from optax_mp._autocast.survey import Survey
+from optax_mp._autocast.matmul_graph import MatmulGraph
 from optax_mp._core.dtypes import SIXTEEN_BITS, is_floating, is_traced
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value, upstream
@@ -61,8 +61,11 @@ def _routes(results: set[Value], arguments: set[Value], dtype: np.dtype) -> set[
     return upstream(results & versions, lambda x: versions.intersection(_elements_from(x)))
 
 
-def held_in_16_bits(call: Survey, arguments: Sequence[Any]) -> dict[Value, np.dtype]:
-    """The dtype of each value on such a way, so that a cache is updated in place."""
+def held_in_16_bits(call: MatmulGraph, arguments: Sequence[Any]) -> dict[Value, np.dtype]:
+    """The values on the way from a 16-bit argument to a result, with their dtypes.
+
+    They stay in 16 bits, so that a cache is updated in place.
+    """
     alike: dict[tuple, set[Value]] = {}
     for value, argument in zip(call.inputs, arguments):
         if argument.dtype in SIXTEEN_BITS:

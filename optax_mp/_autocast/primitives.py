@@ -38,7 +38,7 @@ _ARITHMETIC = {
 
 
 def arithmetic(equation: Equation) -> str | None:
-    """What it is, if it is a sum, an exponential, a square, another power or a cast."""
+    """Its kind, if it is a sum, an exponential, a square, another power or a cast."""
     name, operands = jaxprs.name(equation), equation.invars
     is_square = name == "mul" and operands[0] is operands[1]
     if is_square or (name == "integer_pow" and equation.params["y"] == 2):

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from optax_mp._autocast import primitives
+from optax_mp._autocast.matmul_graph import Matmul, MatmulGraph
 from optax_mp._autocast.origins import is_variable
-from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Use, Uses
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
@@ -27,8 +27,11 @@ class Saving:
         return bool(primitives.OPAQUE.search(primitive.name))
 
 
-def _may_run_twice(body: Survey) -> bool:
-    """Not with effects or the user's own checkpoint, nor where a hidden matmul would."""
+def _may_run_twice(body: MatmulGraph) -> bool:
+    """Whether the body may be checkpointed.
+
+    Effects, the user's own checkpoint and a hidden matmul each forbid it.
+    """
     equations = jaxprs.equations(body.program)
     for position, calls in body.inner.items():
         kind = jaxprs.call_kind(equations[position])
@@ -40,12 +43,12 @@ def _may_run_twice(body: Survey) -> bool:
 
 
 def _elements(values: Iterable[Value]) -> int:
-    """A symbolic size counts as large."""
+    """The number of elements in the values. A symbolic size counts as large."""
     sizes = (size if isinstance(size, int) else 1024 for x in values for size in [x.aval.size])
     return sum(sizes)
 
 
-def _changing(body: Survey, constants: int) -> set[Value]:
+def _changing(body: MatmulGraph, constants: int) -> set[Value]:
     """The values that differ from step to step."""
     changing = set(body.inputs[constants:])
     for value in body.all_values():
@@ -55,12 +58,15 @@ def _changing(body: Survey, constants: int) -> set[Value]:
 
 
 def _is_logits(matmul: Matmul, uses: Uses, changing: set[Value]) -> bool:
-    """Saving those of each chunk would undo what the loop over the chunks was written for."""
+    """Whether a matmul makes a chunk of logits.
+
+    To save those would undo what the loop over the chunks was written for.
+    """
     is_last = matmul.result in uses[Use.CHOICE] and matmul.result not in uses[Use.MATMUL]
     return is_last and _elements([matmul.result]) > _elements(changing & set(matmul.operands))
 
 
-def _least_bytes_without(body: Survey, computed: set[Value]) -> int:
+def _least_bytes_without(body: MatmulGraph, computed: set[Value]) -> int:
     """What a plain derivative saves at the least: the matmuls' operands, and the factors."""
     operands = {x.viewed() for matmul in body.matmuls for x in matmul.operands}
     factors = set()
@@ -72,7 +78,7 @@ def _least_bytes_without(body: Survey, computed: set[Value]) -> int:
     return 2 * _elements(operands & computed) + 4 * _elements(factors & computed)
 
 
-def saving(scan: Equation, body: Survey, uses: Uses) -> Saving | None:
+def saving(scan: Equation, body: MatmulGraph, uses: Uses) -> Saving | None:
     """The policy for the body of `scan`, or None if recomputing is unsafe or saves nothing."""
     if not body.matmuls or not _may_run_twice(body):
         return None

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from optax_mp._autocast.matmul_graph import Matmul, MatmulGraph
 from optax_mp._autocast.origins import Source, is_variable
 from optax_mp._autocast.patterns import Patterns
-from optax_mp._autocast.survey import Matmul, Survey
 from optax_mp._autocast.uses import Use, Uses, go_only_into
 from optax_mp._core.dtypes import SIXTEEN_BITS
 from optax_mp._fusion.support import Kernel
@@ -22,7 +22,7 @@ _TILE = 16  # a tensor core's least side
 
 
 class Arithmetic(NamedTuple):
-    """How a matmul that is lowered runs."""
+    """How a matmul that is downcast runs."""
 
     dtype: np.dtype
     in_float8: bool
@@ -72,13 +72,15 @@ IN_FLOAT32 = {
     Rule.ILL_CONDITIONED,
     Rule.CONSTANT,
 }
-LOWERED = set(Rule) - UNCHANGED - IN_FLOAT32
+DOWNCAST = set(Rule) - UNCHANGED - IN_FLOAT32
 IN_FLOAT8 = {Rule.LAYER, Rule.LOWER, Rule.QUERY_OR_KEY, Rule.LAST}
 STORED_IN_16_BITS = {Rule.LAYER, Rule.LOWER, Rule.DISPATCH}
 
 
 def _is_as_written(matmul: Matmul) -> bool:
-    """The user has chosen its dtypes: by casting both operands, by a precision or an algorithm."""
+    """Whether the user has chosen the matmul's dtypes: by casting both operands, by a precision or
+    by an algorithm.
+    """
     left, right, result = jaxprs.matmul_dtypes(matmul.equation)
     is_open = (
         jnp.float32 in (left, right)
@@ -89,7 +91,7 @@ def _is_as_written(matmul: Matmul) -> bool:
 
 
 def _is_kept_by_scope(matmul: Matmul) -> bool:
-    """By `keep_float32`, or by an inner autocast that has left it in float32."""
+    """Whether `keep_float32`, or an inner autocast, has left the matmul in float32."""
     return KEPT_SCOPE in matmul.site.scopes or bool(matmul.marks)
 
 
@@ -104,18 +106,18 @@ def is_convolution(equation: jaxprs.Equation) -> bool:
 def _is_thin(matmul: Matmul) -> bool:
     if is_convolution(matmul.equation):
         return is_small(jaxprs.input_channels(matmul.equation))
-    _, rows, terms, columns = jaxprs.sides(matmul.equation)
+    _, rows, terms, columns = jaxprs.dimensions(matmul.equation)
     return is_small(terms) or (is_small(rows) and is_small(columns))
 
 
 def _is_a_stem(matmul: Matmul, uses: Uses) -> bool:
-    """A learned convolution of few channels, with enough taps for the tensor cores."""
+    """Whether it is a learned convolution of few channels, with enough taps for tensor cores."""
     if not is_convolution(matmul.equation) or not _is_thin(matmul):
         return False
     if any(matmul.equation.params[x] > 1 for x in ("feature_group_count", "batch_group_count")):
         return False
     is_learned = all(map(is_variable, matmul.operands))
-    has_many_taps = not is_small(jaxprs.sides(matmul.equation).terms)
+    has_many_taps = not is_small(jaxprs.dimensions(matmul.equation).terms)
     return is_learned and has_many_taps and matmul.result not in uses[Use.ILL_CONDITIONED]
 
 
@@ -126,20 +128,23 @@ def _is_one_hot(matmul: Matmul) -> bool:
 
 
 def _is_last(matmul: Matmul, uses: Uses) -> bool:
-    """A layer isn't, whose result the function only sums up, as for its batch statistics."""
+    """Whether the function returns the matmul's result.
+
+    A layer's result that is only summed up, as for batch statistics, doesn't count.
+    """
     goes_on = matmul.result in uses[Use.MATMUL]
     return matmul.result in uses[Use.RESULT_UNREDUCED if goes_on else Use.RESULT]
 
 
 def _is_by_a_vector(matmul: Matmul) -> bool:
-    _, rows, _, columns = jaxprs.sides(matmul.equation)
+    _, rows, _, columns = jaxprs.dimensions(matmul.equation)
     return any(isinstance(side, int) and side == 1 for side in (rows, columns))
 
 
 def decide(
-    call: Survey, uses: Uses, centred: Collection[Matmul], policy: Policy
+    call: MatmulGraph, uses: Uses, centred: Collection[Matmul], policy: Policy
 ) -> dict[Matmul, Rule]:
-    """Each matmul's rule. `centred` has the attentions whose keys are."""
+    """The rule of each matmul. `centred` has the attentions whose keys are centred."""
     # The first that applies decides.
     table: dict[Rule, Callable[[Matmul], bool]] = {
         Rule.NOT_ENTERED: lambda matmul: not matmul.site.entered,
@@ -174,14 +179,16 @@ def _with_the_same_operands(rules: dict[Matmul, Rule]) -> dict[Matmul, Rule]:
         return frozenset(x.viewed(_VIEWS_AND_LOOKUPS) for x in matmul.operands)
 
     thin = [
-        x for x in rules if rules[x] is Rule.THIN and not is_small(jaxprs.sides(x.equation).terms)
+        x
+        for x in rules
+        if rules[x] is Rule.THIN and not is_small(jaxprs.dimensions(x.equation).terms)
     ]
     logits = {arrays(x) for x in rules if rules[x] is Rule.CHOICE} if thin else set()
     return {x: Rule.SAME_OPERANDS for x in thin if len(arrays(x)) == 2 and arrays(x) in logits}
 
 
 def _rounded_anyway(
-    rules: dict[Matmul, Rule], call: Survey, centred: Collection[Matmul]
+    rules: dict[Matmul, Rule], call: MatmulGraph, centred: Collection[Matmul]
 ) -> dict[Matmul, Rule]:
     """A result needs no float32 if its only readers round it as it is.
 
@@ -190,7 +197,7 @@ def _rounded_anyway(
     cheaper = {Rule.ONE_HOT: Rule.DISPATCH, Rule.QUERY_OR_KEY: Rule.LAYER}
     if cheaper.keys().isdisjoint(rules.values()):
         return {}
-    rounding = LOWERED - {Rule.ONE_HOT}
+    rounding = DOWNCAST - {Rule.ONE_HOT}
     rounded = go_only_into((x for x in rules if rules[x] in rounding and x not in centred), call)
     return {
         x: cheaper[rule] for x, rule in rules.items() if rule in cheaper and x.result in rounded
@@ -199,7 +206,7 @@ def _rounded_anyway(
 
 def _family(matmul: Matmul) -> tuple:
     """What a matmul has in common with its derivatives: its line, and its sides in some order."""
-    batch, *sides = map(str, jaxprs.sides(matmul.equation))
+    batch, *sides = map(str, jaxprs.dimensions(matmul.equation))
     return jaxprs.source_line(matmul.equation), batch, *sorted(sides)
 
 

@@ -47,7 +47,7 @@ def _in_parts(equation: Equation, images: jax.Array, kernel: jax.Array) -> jax.A
 
 
 def run(equation: Equation, images: jax.Array, kernel: jax.Array) -> jax.Array:
-    """The operands may be stored in 16 bits."""
+    """Runs the convolution. Its operands may be stored in 16 bits."""
 
     def jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, Any]:
         pairs = (tangents[0], primals[1]), (primals[0], tangents[1])

@@ -1,4 +1,4 @@
-"""`autocast`, and the way out of it."""
+"""`autocast`, and `keep_float32`, which exempts a part of a model from it."""
 
 import dataclasses
 import os

@@ -3,15 +3,15 @@
 import enum
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from optax_mp._autocast import primitives, survey
-from optax_mp._autocast.survey import Survey
+from optax_mp._autocast import matmul_graph, primitives
+from optax_mp._autocast.matmul_graph import MatmulGraph
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Node, Value, upstream
 from optax_mp._programs.precision import KEYS_NAME
 
 
 class Use(enum.Enum):
-    """Each is reached with no other matmul in between."""
+    """What a matmul's result may reach, with no other matmul in between."""
 
     MATMUL = enum.auto()
     CHOICE = enum.auto()  # a max, and so a softmax; an argmax, a top-k or a sort
@@ -33,20 +33,23 @@ def before(ends: Iterable[Value], stops: Collection[str] = ()) -> set[Value]:
     return upstream(ends, sources)
 
 
-def is_a_layer(dot: survey.Matmul | Node) -> bool:
+def is_a_layer(dot: matmul_graph.Matmul | Node) -> bool:
     _, (batch_axes, _) = jaxprs.dimension_numbers(dot.equation)
     return not batch_axes and sum(bool(x.origin.argument) for x in dot.operands) == 1
 
 
-def is_attention(matmul: survey.Matmul, uses: Uses) -> bool:
+def is_attention(matmul: matmul_graph.Matmul, uses: Uses) -> bool:
     """Whether it makes scores that weigh the operand of another matmul, and reads no weight."""
     if jaxprs.name(matmul.equation) != "dot_general" or is_a_layer(matmul):
         return False
     return matmul.result in uses[Use.CHOICE] and matmul.result in uses[Use.MATMUL]
 
 
-def find(call: Survey, outside: Mapping[Use, Iterable[Value]]) -> Uses:
-    """`outside` has the results of `call` that its caller uses in each way."""
+def find(call: MatmulGraph, outside: Mapping[Use, Iterable[Value]]) -> Uses:
+    """The values that have each use.
+
+    `outside` has the results of `call` that its caller uses in each way.
+    """
 
     def reaching(use: Use, ends: Iterable[Value] = ()) -> set[Value]:
         return before([*ends, *outside.get(use, ())])
@@ -63,11 +66,11 @@ def find(call: Survey, outside: Mapping[Use, Iterable[Value]]) -> Uses:
     return uses | {Use.SCORES: reaching(Use.SCORES, (x for y in readers for x in y.operands))}
 
 
-def of_function(call: Survey) -> Uses:
+def of_function(call: MatmulGraph) -> Uses:
     return find(call, {Use.RESULT: call.outputs, Use.RESULT_UNREDUCED: call.outputs})
 
 
-def go_only_into(matmuls: Iterable[survey.Matmul], call: Survey) -> set[Value]:
+def go_only_into(matmuls: Iterable[matmul_graph.Matmul], call: MatmulGraph) -> set[Value]:
     """The values that nothing reads but these matmuls, directly or through views."""
     readers = {matmul.result for matmul in matmuls}
     values = set(call.all_values())

@@ -51,7 +51,11 @@ class Values:
         self._readers = collections.Counter(map(id, read))
 
     def _current(self, constant: Any) -> Any:
-        """A rule is traced after its function, whose tracers then stand for that one's values."""
+        """The value as it is now.
+
+        A derivative's rule is traced after its function, whose tracers then stand for that trace's
+        values.
+        """
         variable, values = jaxprs.variable_of(constant), self._outer
         while variable is not None and values is not None:
             if variable in values._stored:
@@ -66,7 +70,10 @@ class Values:
         return atom.val if jaxprs.is_literal(atom) else self._stored[atom]
 
     def as_traced(self, atom: Atom) -> Any:
-        """Each value is cast once, so that its readers' gradients are summed in float32."""
+        """The value in its traced dtype.
+
+        It is cast only once, so that its readers' gradients are summed in float32.
+        """
         if jaxprs.is_literal(atom):
             return atom.val
         if atom not in self._in_float32:

@@ -20,7 +20,10 @@ _TO_THE_HOST = jax.checkpoint_policies.save_and_offload_only_these_names(
 
 
 def inputs_of(checkpoint: Node, call: Call, activations: Collection[Value]) -> list[Value]:
-    """Its own activations. What all layers read, such as an encoder's result, is kept once."""
+    """The activations that only this checkpoint reads.
+
+    What all layers read, such as an encoder's result, is kept once anyway.
+    """
     if checkpoint.kind != "checkpoint" or not jaxprs.has_matmuls(checkpoint.calls[0].program):
         return []
 
@@ -33,7 +36,7 @@ def inputs_of(checkpoint: Node, call: Call, activations: Collection[Value]) -> l
 
 
 def policy(checkpoint: Node) -> Callable:
-    """Beside whatever the checkpoint's own policy saves."""
+    """A policy that offloads the named inputs, beside what the checkpoint's own policy saves."""
     own = jaxprs.checkpoint_options(checkpoint.equation)["policy"]
 
     def either(primitive: Any, *args: Any, **params: Any) -> Any:
@@ -44,7 +47,7 @@ def policy(checkpoint: Node) -> Callable:
 
 
 def naming(inputs: Collection[Value]) -> Callable:
-    """For `task_of_call`."""
+    """An `around` for `task_of_call`, which names these inputs so that the policy finds them."""
 
     def around(body: Callable, outer: dict[Value, Any]) -> Callable:
         def named(*args: Any) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optax_mp._blockwise import choosing, offloading, stretches
-from optax_mp._blockwise.choosing import Exit, Loop
+from optax_mp._blockwise import choosing, offloading, regions
+from optax_mp._blockwise.choosing import Loop, Output
 from optax_mp._blockwise.options import Options
-from optax_mp._blockwise.stretches import Stretch
+from optax_mp._blockwise.regions import Region
 from optax_mp._fusion.plans import Attention, Finder
 from optax_mp._fusion.support import Kernel
 from optax_mp._programs import calls, costs, jaxprs
@@ -19,7 +19,7 @@ _NO_CHECKPOINT = (
 
 
 class Plan(NamedTuple):
-    """For one call of a program. All that it doesn't name runs as it was traced."""
+    """The changes to one call of a program. All that it doesn't name runs as it was traced."""
 
     call: Call
     loops: list[Loop]
@@ -54,14 +54,14 @@ def _size(value: Value) -> str:
     return f"which is {value.shape} and takes {costs.bytes_on_a_device(value) / 2**20:,.1f} MiB"
 
 
-def _why_whole(stretch: Stretch, call: Call) -> str | None:
-    """What can be seen before any cut is tried."""
-    if any(x.is_backward for value in stretch.wide for x in call.readers[value]):
+def _why_whole(region: Region, call: Call) -> str | None:
+    """Why the region can't run in blocks, as far as that can be seen before any cut is tried."""
+    if any(x.is_backward for value in region.large for x in call.readers[value]):
         return "the function takes a gradient itself. Put blockwise around the loss, inside that."
-    if stretch.goes_on:
-        line = stretch.goes_on.source_line
+    if region.goes_on:
+        line = region.goes_on.source_line
         return f"the matmul at {line} reads it, and gives no smaller result. {_RAISE}"
-    if not stretch.wide.isdisjoint(call.outputs):
+    if not region.large.isdisjoint(call.outputs):
         return (
             "the function returns it, or a checkpoint, a loop or a branch does. Reduce it to what "
             "you need, such as the loss, before that."
@@ -94,17 +94,17 @@ class Planner:
             plan.warnings.append(_NO_CHECKPOINT)
         return plan
 
-    def _exits(self, stretch: Stretch, call: Call) -> dict[Node, Exit] | str:
-        """How its exits run, or why they can't."""
-        if reason := _why_whole(stretch, call):
+    def _outputs(self, region: Region, call: Call) -> dict[Node, Output] | str:
+        """How the region's outputs run, or why they can't."""
+        if reason := _why_whole(region, call):
             return reason
-        if not stretch.exits:
+        if not region.outputs:
             return {}
-        options = Options(stretch, call.nodes, self._activations)
+        options = Options(region, call.nodes, self._activations)
         if obstacle := options.obstacle():
             return _why_stuck(obstacle)
-        exits = choosing.cheapest(options, self._max_bytes, self._activations)
-        return exits or f"blocks would need as much memory as they save. {_RAISE}"
+        outputs = choosing.cheapest(options, self._max_bytes, self._activations)
+        return outputs or f"blocks would need as much memory as they save. {_RAISE}"
 
     def _whole_masks(self, read: list[Value]) -> Iterator[str]:
         for value in (x.viewed() for x in read if x not in self._activations):
@@ -116,25 +116,27 @@ class Planner:
                 )
 
     def plan(self, call: Call) -> Plan:
-        exits: dict[Node, Exit] = {}
+        outputs: dict[Node, Output] = {}
         own, warnings = list(self._finder.in_call(call)), []
-        for stretch in stretches.find(call, self._max_bytes, {x for y in own for x in y.matmuls}):
-            found = self._exits(stretch, call)
+        for region in regions.find(call, self._max_bytes, {x for y in own for x in y.matmuls}):
+            found = self._outputs(region, call)
             if isinstance(found, dict):
-                exits |= found
+                outputs |= found
                 continue
             # Only for logits and scores. A layer's activations are large too, but never get small.
             warnings += [
                 f"blockwise leaves the result of the matmul at {x.source_line} whole, "
                 f"{_size(x.results[0])}: {found}"
-                for x in stretch.matmuls
-                if stretches.expands(x) and not x.is_backward
+                for x in region.matmuls
+                if regions.expands(x) and not x.is_backward
             ][:1]
         loops = (
-            choosing.loops(call.nodes, exits, self._max_bytes, self._activations) if exits else []
+            choosing.loops(call.nodes, outputs, self._max_bytes, self._activations)
+            if outputs
+            else []
         )
         read = [x.value for loop in loops for x in loop.piece.reads]
-        warnings += self._whole_masks(read + [x for each in own for x in each.sides.leaves])
+        warnings += self._whole_masks(read + [x for each in own for x in each.mask_inputs.leaves])
         sliced = {step.node for loop in loops for step in loop.piece.steps}
         inner, offloaded = {}, {}
         for node in call.nodes:

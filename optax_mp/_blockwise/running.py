@@ -16,25 +16,25 @@ from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
 from optax_mp._programs.running import Schedule, Task, task_of_call
 from optax_mp._slicing.blocks import Blocks
-from optax_mp._slicing.piece import Step
+from optax_mp._slicing.piece import SliceStep
 
 
 def _run_loop(loop: Loop, operands: list[Any]) -> list[Any]:
-    """For each exit its results or, if it is partial, the list of its stacked parts."""
+    """For each output its results or, if it is partial, the list of its stacked parts."""
     blocks, given = (
-        Blocks(loop.exits[0].cut.size, loop.count),
+        Blocks(loop.outputs[0].cut.size, loop.count),
         dict(zip(loop.piece.reads, operands)),
     )
     by_block, whole = [x for x in given if x.cut], [x for x in given if not x.cut]
 
     def block(rows: jax.Array, slices: list[Any], shared: list[Any]) -> list[list[Any]]:
         results = loop.piece.run(dict(zip([*by_block, *whole], [*slices, *shared])), rows)
-        return [results[step] for step in loop.exits]
+        return [results[step] for step in loop.outputs]
 
     arrays = [(given[x], x.cut) for x in by_block if x.cut]
     stacks, lasts = blocks.map(block, arrays, [given[x] for x in whole])
     results: list[Any] = []
-    for index, step in enumerate(loop.exits):
+    for index, step in enumerate(loop.outputs):
         pairs = zip(stacks[index], lasts[index] if lasts else [None] * len(stacks[index]))
         if step.partial:
             results.append([x if y is None else jnp.concatenate([x, y[None]]) for x, y in pairs])
@@ -43,16 +43,18 @@ def _run_loop(loop: Loop, operands: list[Any]) -> list[Any]:
     return results
 
 
-def _finish(step: Step, operands: list[Any]) -> list[Any]:
+def _finish(step: SliceStep, operands: list[Any]) -> list[Any]:
     assert step.partial is not None
     with step.node.in_its_place():
         return step.partial.finish(step.node, operands[0], operands[1:])
 
 
 def _tasks_of(loop: Loop) -> Iterator[Task]:
-    """Parts are put together in a task of their own, which may wait for another of the exits."""
+    """The loop's task, and one for each reduction's parts, which may have to wait for another of
+    the outputs.
+    """
     results: list[Value] = []
-    for step in loop.exits:
+    for step in loop.outputs:
         if step.partial is None:
             results += step.node.results
             continue

@@ -1,4 +1,4 @@
-"""`blockwise`."""
+"""`blockwise`: its arguments, and the way from a function to its plan and its run."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -33,7 +33,7 @@ def blockwise(
 ) -> Callable[P, T]:
     """`fn`, with its large logits, attention scores and hidden layers made a block at a time.
 
-    Where a matmul's result is larger than `max_bytes` and is soon made small again, that stretch
+    Where a matmul's result is larger than `max_bytes` and is soon made small again, that region
     runs on one block of rows after another, and its derivative computes each block again. The
     results and the random numbers are those of `fn`. What can't be split stays whole, with a
     warning. Put `autocast` around it, and the gradient around that.
@@ -45,7 +45,7 @@ def blockwise(
         fn: A function that reduces its logits itself, such as a loss. It takes what `autocast`
             takes: arrays, trees with other leaves too, or NNX objects.
         max_bytes: The size of a block of the largest array on one device, in the dtype that `fn`
-            gives it. A stretch holds a few such arrays at once. Larger blocks are faster.
+            gives it. A region holds a few such arrays at once. Larger blocks are faster.
         attention: A kernel for the attentions, as for `autocast`.
         offload: Whether the input of each `jax.checkpoint`ed layer waits for the backward pass in
             the host's memory.

@@ -42,7 +42,10 @@ class Part(NamedTuple):
 
 
 def _is_a_function(mask: Any) -> bool:
-    """An Equinox model is callable too, but a mask in its shape has booleans for leaves."""
+    """Whether a mask is a function.
+
+    An Equinox model is callable too, but a mask in its shape has booleans for leaves.
+    """
     leaves = jax.tree.leaves(mask)
     return bool(leaves) and all(map(callable, leaves))
 
@@ -52,7 +55,10 @@ def _chosen(grads: PyTree, labels: PyTree, is_chosen: Callable[[Any], bool]) -> 
 
 
 class Combinator(NamedTuple):
-    """`name` is optax's own, such as "chain", or None for an opaque function."""
+    """One of optax's combinators, opened.
+
+    `name` is optax's own, such as "chain", or None for an opaque function.
+    """
 
     name: str | None
     variables: Mapping[str, Any]
@@ -82,7 +88,10 @@ class Combinator(NamedTuple):
         return self.variables.get("new_state") if self.in_order() else None
 
     def parts(self, state: PyTree, grads: PyTree) -> list[Part] | None:
-        """What it runs, in order. None unless all that it does is to hand gradients on."""
+        """The transformations that it runs, in order.
+
+        It is None unless the combinator only hands gradients on.
+        """
         if (updates := self.in_order()) is not None:
             return [Part(update, state[key], grads) for key, update in updates.items()]
         if self.name == "identity":

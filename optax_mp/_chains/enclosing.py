@@ -18,8 +18,8 @@ import optax
 from optax_mp._chains import protocol
 from optax_mp._chains.combinators import Combinator
 from optax_mp._core import search
+from optax_mp._core.chain_states import bare_scalers
 from optax_mp._core.fields import unboxed
-from optax_mp._core.links import bare_scalers
 from optax_mp._core.trees import PyTree
 
 _OPTAX = os.path.dirname(optax.__file__) + os.sep
@@ -45,7 +45,7 @@ def _is_of_optax(frame: types.FrameType | None) -> bool:
 
 
 def _running() -> Iterator[Running]:
-    """From the inside out, up to the nearest master wrapper."""
+    """The optax calls that are running, from the inside out, up to the nearest master wrapper."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not protocol.run_opaque.__code__:
         code = frame.f_code
@@ -84,7 +84,10 @@ class Surroundings:
         return unboxed(scalers[0].overflows_in_a_row) > 0 if scalers and shares_the_trace else None
 
     def required_overflow(self) -> jax.Array | None:
-        """The same for one that must skip. None only if there is no such scaler."""
+        """`overflowed`, for a transformation that must skip.
+
+        It is None only if there is no such scaler.
+        """
         if not self.has_bare_scaler:
             return None
         if (flag := self.overflowed()) is None:

@@ -5,7 +5,7 @@ import optax
 from optax_mp._chains import routes
 from optax_mp._chains.enclosing import Surroundings
 from optax_mp._chains.protocol import Result, Step, StepFn, Update
-from optax_mp._core import links, wiring
+from optax_mp._core import chain_states, wiring
 from optax_mp._core.trees import replace
 from optax_mp._core.updates import select, trainable
 
@@ -27,7 +27,10 @@ def _skipping(step_fn: StepFn, step: Step) -> Result:
 def optimizer(
     init: optax.TransformInitFn, step_fn: StepFn
 ) -> optax.GradientTransformationExtraArgs:
-    """On an overflow it keeps its state, and gives no update."""
+    """A transformation from an optimizer's step.
+
+    On an overflow it keeps its state, and gives no update.
+    """
     return optax.GradientTransformationExtraArgs(init, Update(step_fn, _skipping))
 
 
@@ -37,17 +40,23 @@ def _clipping(step_fn: StepFn, step: Step) -> Result:
 
 
 def clipper(init: optax.TransformInitFn, step_fn: StepFn) -> optax.GradientTransformationExtraArgs:
-    """On an overflow that it hears of it keeps its state, as it would inside the wrapper."""
+    """A transformation from a clipper's step.
+
+    On an overflow it keeps its state, as it would inside the wrapper.
+    """
     return optax.GradientTransformationExtraArgs(init, Update(step_fn, _clipping))
 
 
 def _averaging(step_fn: StepFn, step: Step) -> Result:
     around = Surroundings(step.state)
     wiring.check(around.state)
-    overflowed = around.required_overflow() if links.skips_exactly(around.state) else None
+    overflowed = around.required_overflow() if chain_states.skips_exactly(around.state) else None
     return step_fn(step._replace(counts=None if overflowed is None else ~overflowed))
 
 
 def average(init: optax.TransformInitFn, step_fn: StepFn) -> optax.GradientTransformationExtraArgs:
-    """It keeps its state whenever the optimizer before it does."""
+    """A transformation from an average's step.
+
+    It keeps its state whenever the optimizer before it does.
+    """
     return optax.GradientTransformationExtraArgs(init, Update(step_fn, _averaging))

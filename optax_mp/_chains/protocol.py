@@ -22,7 +22,7 @@ import optax
 
 from optax_mp._chains import combinators
 from optax_mp._chains.combinators import Combinator
-from optax_mp._core.links import INJECTED
+from optax_mp._core.chain_states import INJECTED
 from optax_mp._core.sharding import placed_like
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.updates import select
@@ -105,7 +105,10 @@ def _still_true(step: Step, updates: PyTree) -> Norms:
 
 
 def run_opaque(update: Callable, step: Step) -> Result:
-    """Whatever runs below this frame is skipped for, so `enclosing` looks no further up."""
+    """Runs an `update` that can't be opened.
+
+    Its caller skips for it, so `enclosing` looks no further up than this frame.
+    """
     updates, state = update(step.grads, step.state, step.params, **step.extra)
     return Result(updates, _selected(step.counts, state, step.state), _still_true(step, updates))
 
@@ -124,7 +127,7 @@ def _run_in_order(updates: dict[Any, Callable], step: Step) -> Result:
 
 
 def _run_around(update: Callable, step: Step) -> Result:
-    """For a combinator that optax runs itself, on transformations that come back to `run`."""
+    """Runs a combinator through optax itself, around transformations that come back to `run`."""
     inner_rows: dict[str, jax.Array] = {}
 
     def returning_here(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from optax_mp._chains.combinators import Combinator, Part
 from optax_mp._chains.enclosing import Running, Surroundings
-from optax_mp._core import links, wiring
+from optax_mp._core import chain_states, wiring
 from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.state_arrays import MASTERS, SCALERS, Kind, kind_of, of_kind
 from optax_mp._core.trees import PyTree, by_path
@@ -49,8 +49,8 @@ def _stages(parts: list[Part]) -> Iterator[Stage]:
             freezes=combinator.name == "set_to_zero",
             unscales=bool(of_kind(state, *SCALERS)),
             has_masters=bool(of_kind(state, *MASTERS)),
-            skips=links.ends_in_a_skip(links.of_chain(state)),
-            is_average=kind_of(links.without_injection(state)) is Kind.AVERAGE,
+            skips=chain_states.ends_in_a_skip(chain_states.of_chain(state)),
+            is_average=kind_of(chain_states.without_injection(state)) is Kind.AVERAGE,
         )
 
 
@@ -67,7 +67,9 @@ def of_optimizer(update: Callable, state: PyTree, params: PyTree) -> Routes:
 
 
 def _of_running(running: list[Running]) -> Iterator[tuple[PyTree, Routes]]:
-    """With the state of each combinator that isn't already opened as a part of an outer one."""
+    """The running combinators, each with its state, but for those that are already opened as a part
+    of an outer one.
+    """
     outer_is_opened = False
     for call in reversed(running):
         if outer_is_opened and call.is_called_by_optax:
@@ -112,9 +114,9 @@ def checked(around: Surroundings) -> list[Routes]:
     wiring.check(around.state)
     for call in around.running:
         wiring.check_combinator(call.factory, call.state)
-    found, promises_a_skip = [], links.skips_exactly(around.state)
+    found, promises_a_skip = [], chain_states.skips_exactly(around.state)
     for state, routes in _of_running(around.running):
-        must_skip = promises_a_skip and links.ends_in_a_skip(links.of_chain(state))
+        must_skip = promises_a_skip and chain_states.ends_in_a_skip(chain_states.of_chain(state))
         for fault in _faults(state, routes, must_skip):
             raise ValueError(fault)
         found.append(routes)

@@ -51,13 +51,16 @@ def record_clip(state: ClipState, norm: Norm, changed: jax.Array) -> ClipState:
 
 
 def norm_of(step: Step) -> Norm:
-    """It takes no pass over the gradients if the wrapper has measured them."""
+    """The global norm. It takes no pass over the gradients if the wrapper has measured them."""
     measured = step.norms.total
     return global_norm(list(trainable(step.grads).values())) if measured is None else measured
 
 
 def result_of(step: Step, clipped: Clipped, new_state: Any) -> Result:
-    """The rows' norms are scaled with their leaves, which spares factored moments a pass."""
+    """A clipper's result.
+
+    The rows' norms are scaled with their leaves, which spares factored moments a pass.
+    """
     known = (x for x in step.norms.rows.items() if x[0] in clipped.factors)
     rows = {path: _shrink(x, *clipped.factors[path]) for path, x in known}
     updates = as_updates(step.grads, clipped.grads, step.params)
@@ -91,7 +94,7 @@ def _factors(norm: Norm, limit: Number) -> tuple[jax.Array, jax.Array, jax.Array
     cap = 2.0 ** (jnp.finfo(limit.dtype).maxexp - 28)
     huge = over & (norm.value > cap)
     first = 1 / jnp.where(huge, cap, jnp.where(over, norm.value, 1))
-    rest = jnp.where(huge, cap / norm.unit, 1) / jnp.where(huge, norm.root, 1)
+    rest = jnp.where(huge, cap / norm.scale, 1) / jnp.where(huge, norm.root, 1)
     return first, jnp.where(over, limit, 1) * rest, over
 
 

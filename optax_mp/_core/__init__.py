@@ -1,1 +1,3 @@
-"""Trees by path, checks, searching a state, sharding, tables and every platform switch."""
+"""What all other folders use: trees by path, argument checks, searches in a state, shardings,
+tables, and the switches between platforms.
+"""

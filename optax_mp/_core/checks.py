@@ -22,7 +22,10 @@ OTHER_TREE = (
 
 
 def number(name: str, value: Any, accept: Callable[[float], bool], wanted: str) -> Any:
-    """A scalar hyperparameter, in 32 bits or more. A tracer's value can't be checked."""
+    """Checks a scalar hyperparameter, which must have 32 bits or more.
+
+    A tracer's value can't be checked.
+    """
     if not isinstance(value, (int, float, np.number, np.ndarray, jax.Array)) or np.ndim(value):
         hint = " To schedule it, use optax.inject_hyperparams." if callable(value) else ""
         raise TypeError(f"{name} must be a number, but got {value!r}.{hint}")
@@ -177,7 +180,7 @@ def _expression(name: str, pattern: Any) -> re.Pattern:
 
 
 def expressions(name: str, patterns: Any) -> list[re.Pattern]:
-    """None, one pattern or several."""
+    """The compiled patterns of an argument that is None, one pattern or several."""
     if patterns is None:
         return []
     is_one = isinstance(patterns, (str, bytes)) or not isinstance(patterns, Iterable)

@@ -17,6 +17,8 @@ def is_model(x: Any) -> bool:
 
 
 def has_float_settings(tree: PyTree) -> bool:
-    """Such as a dropout rate, which an optimizer would take for a weight."""
+    """Whether a model holds a Python float, such as a dropout rate, which an optimizer would take
+    for a weight.
+    """
     models = list(filter(is_model, jax.tree.leaves(tree, is_leaf=is_model)))
     return any(type(x) is float for x in jax.tree.leaves(models))

@@ -21,7 +21,7 @@ def is_variable(x: Any) -> bool:
 
 
 def is_object(x: Any) -> bool:
-    """A module, an optimizer or a set of random streams."""
+    """Whether `x` is an NNX module, an optimizer or a set of random streams."""
     return _is_a(x, "Pytree")
 
 

@@ -11,7 +11,7 @@ _SECONDS = 2
 
 
 class Progress:
-    """A thread writes the line, as a compile holds the caller for many seconds."""
+    """Shows the line from a thread, as a compile holds the caller for many seconds."""
 
     def __init__(self, title: str) -> None:
         self._title, self._doing = title, ""
@@ -25,7 +25,9 @@ class Progress:
         self._doing = doing
 
     def counting(self, runs: Sequence[T], what: str) -> Iterator[T]:
-        """Times the caller's work on each, to tell how long the rest will take."""
+        """Yields the items, and times the caller's work on each, to tell how long the rest will
+        take.
+        """
         start = time.monotonic()
         for done, run in enumerate(runs):
             self.show(f"{what} {done + 1} of {len(runs)}", len(runs) - done)

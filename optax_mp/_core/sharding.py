@@ -48,7 +48,9 @@ def varying_like(tree: PyTree, others: PyTree) -> PyTree:
 
 
 def agreeing(branches: list[Callable], *args: Any) -> list[Callable]:
-    """The branches, with results that under `shard_map` vary along the same axes, as they must."""
+    """The branches of a conditional, changed so that under `shard_map` their results vary along the
+    same axes, as JAX demands.
+    """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return branches
     types = [jax.eval_shape(fn, *args) for fn in branches]

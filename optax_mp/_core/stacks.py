@@ -23,7 +23,7 @@ def checked(stacked: StackedSpec) -> dict[str, Axes]:
 
 
 def axes_of(stacked: Mapping[str, Axes], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Axes]:
-    """For each leaf, in ascending order."""
+    """The axes of each leaf that count layers or experts, in ascending order."""
     found: dict[str, Axes] = dict.fromkeys(shapes, ())
     lengths: dict[str, dict[Axes, str]] = collections.defaultdict(dict)
     for path, pattern in checks.first_matches("stacked", stacked, shapes).items():

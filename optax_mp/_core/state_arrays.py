@@ -29,7 +29,7 @@ class Kind(enum.Enum):
     CLIPPER = enum.auto()
     MASTERS = enum.auto()  # `fp32_master`, or that part of `mixed_precision`
     WRAPPER = enum.auto()  # `mixed_precision`
-    DIRECTION = enum.auto()  # the first link of our optimizers
+    DIRECTION = enum.auto()  # the first transformation of our optimizers
     AVERAGE = enum.auto()
     COMPRESSION = enum.auto()
 
@@ -75,7 +75,10 @@ class Plain(NamedTuple):
 
 @runtime_checkable
 class Portable(Protocol):
-    """`weights` has the parameters by path, and perhaps others too."""
+    """A state that can be converted to and from `Plain`.
+
+    `weights` has the parameters by path, and perhaps others too.
+    """
 
     def to_plain(self, weights: Leaves) -> Plain: ...
 
@@ -103,7 +106,7 @@ def owner_by_path(path: str, params: Collection[str]) -> str | None:
 @runtime_checkable
 class Holder(Protocol):
     def holdings(self) -> list[StateArray]:
-        """Its arrays that are not scalars."""
+        """Declares the state's arrays that are not scalars, each with its role and owner."""
 
 
 @runtime_checkable
@@ -123,7 +126,7 @@ class Compact(Protocol):
     """A state that only stores another one more compactly."""
 
     def expanded(self) -> Any:
-        """Itself, with that one as it runs."""
+        """This state, with the inner one decompressed, as it is when it runs."""
 
 
 def declared_by(record: Any) -> list[StateArray]:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import optax
 
-from optax_mp._core import links, search
+from optax_mp._core import chain_states, search
+from optax_mp._core.chain_states import INJECTED, is_stateless_group, without_injection
 from optax_mp._core.dtypes import is_inexact, is_low_precision
-from optax_mp._core.links import INJECTED, is_stateless_group, without_injection
 from optax_mp._core.state_arrays import MASTERS, SCALERS, Kind, Role, in_role, kind_of, of_kind
 from optax_mp._core.trees import PyTree
 
@@ -28,24 +28,24 @@ _HARMLESS = {
 }
 
 
-def _is_masked(link: Any) -> bool:
-    return isinstance(link, (optax.MaskedState, optax.PartitionState))
+def _is_masked(member: Any) -> bool:
+    return isinstance(member, (optax.MaskedState, optax.PartitionState))
 
 
 def _faults_of_order(chain: list[Any]) -> Iterator[str]:
-    for index, link in enumerate(chain):
+    for index, member in enumerate(chain):
         earlier, later = chain[:index], chain[index + 1 :]
         # Beside a masked one, another masked one may be for other leaves; a plain one can't.
         before, after = (
-            [x for x in side if not (_is_masked(link) and _is_masked(x))]
+            [x for x in side if not (_is_masked(member) and _is_masked(x))]
             for side in (earlier, later)
         )
-        if after and of_kind(link, *MASTERS):
+        if after and of_kind(member, *MASTERS):
             yield (
                 "A transformation follows mixed_precision or fp32_master in the chain, and changes "
                 f"updates that the masters have already taken. {MASTERS_LAST}"
             )
-        if kind_of(without_injection(link)) is Kind.AVERAGE and not all(
+        if kind_of(without_injection(member)) is Kind.AVERAGE and not all(
             kind_of(without_injection(x)) is Kind.AVERAGE for x in later
         ):
             yield (
@@ -53,7 +53,7 @@ def _faults_of_order(chain: list[Any]) -> Iterator[str]:
                 "weights that the step leads to. Put track_ema last inside the wrapper."
             )
         clips_first = of_kind(earlier, Kind.CLIPPER)
-        if of_kind(link, *SCALERS) and (clips_first or not all(map(is_stateless_group, before))):
+        if of_kind(member, *SCALERS) and (clips_first or not all(map(is_stateless_group, before))):
             yield (
                 "A clipper or another transformation comes before the loss scaler, so it gets "
                 f"gradients that are still scaled. {SCALER_FIRST}"
@@ -61,9 +61,11 @@ def _faults_of_order(chain: list[Any]) -> Iterator[str]:
 
 
 def _faults_of_skip(state: PyTree) -> Iterator[str]:
-    for link in links.moving_on(links.after_the_scaler(links.of_chain(state)) or []):
+    for member in chain_states.moving_on(
+        chain_states.after_the_scaler(chain_states.of_chain(state)) or []
+    ):
         yield (
-            f"The {type(link).__name__} between dynamic_loss_scale and the optimizer that skips "
+            f"The {type(member).__name__} between dynamic_loss_scale and the optimizer that skips "
             "would move on in a step that overflows. Move that transformation inside the wrapper, "
             "mixed_precision or fp32_master, which leaves its state as it was."
         )
@@ -154,7 +156,7 @@ def _faults_of_number(state: PyTree) -> Iterator[str]:
 def _faults(state: PyTree) -> Iterator[str]:
     yield from _faults_of_number(state)
     yield from _faults_of_nesting(state)
-    chains = list(links.all_chains(state))
+    chains = list(chain_states.all_chains(state))
     for chain in chains:
         yield from _faults_of_order(chain)
     yield from _faults_of_skip(state)
@@ -168,6 +170,9 @@ def check(state: PyTree) -> None:
 
 
 def check_combinator(factory: str, state: PyTree) -> None:
-    """For one of optax's that is running. One without a state of its own doesn't show in it."""
+    """Checks one of optax's combinators that is running.
+
+    One that has no state of its own doesn't show in the whole state.
+    """
     if factory not in _HARMLESS and of_kind(state, *MASTERS, *SCALERS):
         raise ValueError(_unknown_around(factory))

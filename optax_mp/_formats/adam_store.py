@@ -136,7 +136,7 @@ def _packed_paths(state: AdamState) -> list[str]:
 
 
 def _options_of(state: AdamState) -> tuple[str, int]:
-    """The name of its format, and its alignment."""
+    """The name of a state's format, and its alignment."""
     name, alignment, _ = next(iter(state.by_layout)).rsplit("_", 2)
     return name, int(alignment)
 
@@ -177,7 +177,10 @@ def _check_fingerprint(state: AdamState, places: Layout) -> str:
 
 
 def _read(state: AdamState, places: Layout) -> _Contents:
-    """Refuses a state that was made for another layout."""
+    """Takes a state's arrays out of their boxes.
+
+    It refuses a state that was made for another layout.
+    """
     _check_paths(state, places)
     if not places:
         return _Contents({}, {}, jnp.zeros(0, jnp.int32), "")
@@ -212,12 +215,12 @@ def _step_leaf(
     rule: AdamRule,
     stored: Moments,
     grad: jax.Array,
-    gains: jax.Array,
+    bias_corrections: jax.Array,
     key: Key,
     run: jax.Array | None,
     row_norms: jax.Array | None,
 ) -> tuple[Moments, jax.Array]:
-    return storage.step_pair(stored, grad, rule, gains, key, run, row_norms)
+    return storage.step_pair(stored, grad, rule, bias_corrections, key, run, row_norms)
 
 
 def step(
@@ -233,27 +236,34 @@ def step(
     contents = _read(state, places)
     count = optax.safe_increment(state.count)
     seed = count if step_key is None else step_key
-    gains = rule.corrections((count - contents.joined_at).astype(float))
+    bias_corrections = rule.corrections((count - contents.joined_at).astype(float))
 
-    def step_leaf(path: str, grad: jax.Array, gains: jax.Array) -> jax.Array:
+    def step_leaf(path: str, grad: jax.Array, bias_corrections: jax.Array) -> jax.Array:
         storage = contents.formats[path]
         storage.check_fits(path, contents.stored[path])
         key = salt(seed, path_id(path)) if storage.needs_noise else None
         stored, direction = _step_leaf(
-            storage, rule, contents.stored[path], grad, gains, key, run, row_norms.get(path)
+            storage,
+            rule,
+            contents.stored[path],
+            grad,
+            bias_corrections,
+            key,
+            run,
+            row_norms.get(path),
         )
         contents.stored[path] = stored
         return direction
 
     is_own = np.array([slot.offset is None for slot in places.values()], bool)
-    own_gains = zip(places.own, unstack(gains[is_own]))
-    directions = {path: step_leaf(path, grads[path], gain) for path, gain in own_gains}
+    own_corrections = zip(places.own, unstack(bias_corrections[is_own]))
+    directions = {path: step_leaf(path, grads[path], gain) for path, gain in own_corrections}
     if places.packed:
         small = [grads[path] for path in places.packed]
         owners = block_owners([x.size for x in small], places.block)
         # Unfenced, the powers would be taken for each block, not for each leaf.
-        flat_gains = fence(gains[~is_own], count)[owners].repeat(places.block, 0)
-        flat = step_leaf(PACKED, pack(small, places.block, np.dtype(np.float32)), flat_gains)
+        flat_corrections = fence(bias_corrections[~is_own], count)[owners].repeat(places.block, 0)
+        flat = step_leaf(PACKED, pack(small, places.block, np.dtype(np.float32)), flat_corrections)
         directions.update(zip(places.packed, unpack(flat, small, places.block)))
     return directions, _write(state, select(run, count, state.count), contents)
 

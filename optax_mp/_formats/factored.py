@@ -57,7 +57,9 @@ _LARGEST_RATIO = 119.0
 
 
 class Factors(NamedTuple):
-    """Each has the leaf's rank, with length 1 along the axes that it is a mean over.
+    """The second moment's row and column factors.
+
+    Each has the leaf's rank, with length 1 along the axes that it is a mean over.
 
     The columns of a moment that was carried over are negative until the next step, which gives them
     the bias of their age: only the step knows the decay rate.
@@ -84,7 +86,7 @@ def _decode(quantized: jax.Array) -> jax.Array:
 
 
 def _reciprocal(x: jax.Array, least: float = _LEAST_ROOT**2) -> jax.Array:
-    """Zero for a row or a column that has had no gradient. A NaN stays."""
+    """`1 / x`, but zero for a row or a column that has had no gradient. A NaN stays."""
     is_zero = x < least
     return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
 
@@ -150,7 +152,7 @@ def _roots(factors: Factors) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Factored(MomentFormat):
-    """Leaves that are no large matrix keep plain float32 moments."""
+    """The format of factored moments. A leaf that is no large matrix keeps float32 moments."""
 
     name: str
     least_size: int = 8192
@@ -259,19 +261,19 @@ class Factored(MomentFormat):
         stored: Moments,
         grad: jax.Array,
         rule: AdamRule,
-        gains: jax.Array,
+        bias_corrections: jax.Array,
         key: Key,
         run: jax.Array | None,
         row_norms: jax.Array | None,
     ) -> tuple[Moments, jax.Array]:
         grad = placed_like(upcast(grad).astype(jnp.float32), stored.first)
-        old, (first_gain, second_gain) = stored.statistics, gains[:2].astype(jnp.float32)
+        old, (first_gain, second_gain) = stored.statistics, bias_corrections[:2].astype(jnp.float32)
         if row_norms is None:
             means = _row_means(grad, old)
         else:
             means = _bounded_mean(jnp.square(row_norms * grad.shape[-1] ** -0.5), old.rows)
         rows = rule.mean_square(old.rows, means)
-        per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), gains)
+        per_row = kept_apart(_reciprocal(safe_sqrt(rows * second_gain)), bias_corrections)
         squares = _column_means(jnp.square(grad * per_row), old)
         # `1 / second_gain` is the weight of all steps so far, this one among them.
         newest = rule.mean_square(jnp.zeros_like(squares), squares)
@@ -285,7 +287,7 @@ class Factored(MomentFormat):
         carried = [before * x for before, x in zip(_roots(old), per_root)]
         carried[0] = rule.mean(carried[0], jnp.float32(0))
         limit = jnp.minimum(STEP_BOUND * jnp.sqrt(second_gain) / first_gain, _LARGEST_RATIO)
-        per_root, carried, limit = kept_apart((per_root, carried, limit), gains)
+        per_root, carried, limit = kept_apart((per_root, carried, limit), bias_corrections)
 
         per_element = per_root[0] * per_root[1]
         relative = (
@@ -293,7 +295,7 @@ class Factored(MomentFormat):
         )
         ratio = _decode(stored.first) * carried[0] * carried[1] + rule.newest(relative)
         quantized = select(run, _encode(ratio, limit, key), stored.first)
-        direction = rule.relative_direction(ratio, relative, per_element, gains)
+        direction = rule.relative_direction(ratio, relative, per_element, bias_corrections)
         direction = jnp.clip(direction, -STEP_BOUND, STEP_BOUND)
         if row_norms is None:  # whoever has measured them has seen an inf, which the bound hides
             direction += 0 * grad

@@ -23,7 +23,8 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], down_columns: bool = False) -> "Groups":
-        """Along the trailing axes, merged until they fill a group, or else down the columns.
+        """The groups of a shape: along the trailing axes, merged until they fill a group, or else
+        down the columns.
 
         Leading axes keep their shardings. A TPU copies an array to cut its last axis, but not to
         cut another.
@@ -45,7 +46,7 @@ class Groups(NamedTuple):
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
-        """That of an array with a value for each group."""
+        """The shape of an array with one value for each group."""
         return self._with_axis(self._count)
 
     @property

@@ -36,7 +36,7 @@ class Moments(NamedTuple):
 
 
 class AdamRule(Protocol):
-    """Adam's maths, as a pytree. `gains` has what `corrections` gave, on its last axis."""
+    """Adam's maths, as a pytree. `bias_corrections` has the `corrections` on its last axis."""
 
     def newest(self, grad: jax.Array) -> jax.Array:
         """What a gradient adds to the first moment."""
@@ -53,14 +53,14 @@ class AdamRule(Protocol):
         """The factors that correct the bias of the first moment, then of the second."""
 
     def direction(
-        self, first: jax.Array, root: jax.Array, grad: jax.Array, gains: jax.Array
+        self, first: jax.Array, root: jax.Array, grad: jax.Array, bias_corrections: jax.Array
     ) -> jax.Array:
         """`root` is that of the second moment, with its bias corrected."""
 
-    def root(self, second: jax.Array, gains: jax.Array) -> jax.Array: ...
+    def root(self, second: jax.Array, bias_corrections: jax.Array) -> jax.Array: ...
 
     def relative_direction(
-        self, first: jax.Array, grad: jax.Array, per_root: jax.Array, gains: jax.Array
+        self, first: jax.Array, grad: jax.Array, per_root: jax.Array, bias_corrections: jax.Array
     ) -> jax.Array:
         """`direction`, where `first` and `grad` are in units of the second moment's root."""
 
@@ -78,7 +78,7 @@ class MomentFormat(abc.ABC):
 
     @property
     def for_small_leaves(self) -> "MomentFormat":
-        """The format of the packed leaves, and of those that this one doesn't `suit`."""
+        """The format of the packed leaves, and of those for which `suits` is false."""
         return self
 
     def suits(self, shape: tuple[int, ...]) -> bool:
@@ -112,16 +112,19 @@ class MomentFormat(abc.ABC):
         return None
 
     def sharding(self, of_weight: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
-        """For a stored array of `shape`. By default its axes are the weight's, perhaps shorter."""
+        """The sharding of a stored array of `shape`.
+
+        By default its axes are the weight's, perhaps shorter.
+        """
         return fitted(of_weight, shape)
 
     @property
     def compute_dtype(self) -> np.dtype:
-        """That of the decoded momentum, or first moment."""
+        """The dtype of the decoded momentum, or first moment."""
         return compute_dtype(self.dtypes[0])
 
     def pair_bytes(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """Of the first moment and of the second, for a leaf of `shape`."""
+        """The bytes of the first moment and of the second, for a leaf of `shape`."""
         first, *rest = jax.tree.leaves(_stored_shapes(self, shape))
         return first.size * first.dtype.itemsize, sum(x.size * x.dtype.itemsize for x in rest)
 
@@ -153,7 +156,7 @@ class MomentFormat(abc.ABC):
         stored: Moments,
         grad: jax.Array,
         rule: AdamRule,
-        gains: jax.Array,
+        bias_corrections: jax.Array,
         key: Key,
         run: jax.Array | None,
         row_norms: jax.Array | None,
@@ -166,7 +169,9 @@ class MomentFormat(abc.ABC):
         new, exact = self._advance_pair(stored, grad, rule, key)
         stored = select(run, new, stored)
         first, second = self._for_the_direction(stored, exact)
-        return stored, rule.direction(first, rule.root(second, gains), grad, gains)
+        return stored, rule.direction(
+            first, rule.root(second, bias_corrections), grad, bias_corrections
+        )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -79,7 +79,9 @@ def named(name: str) -> MomentFormat:
 
 
 def of_momentum(stored: Momentum) -> MomentumFormat:
-    """The state of Lion or Muon records no name."""
+    """The format of a stored momentum, told from its arrays: the state of Lion or Muon records no
+    name.
+    """
     candidates = [storage for storage in FORMATS.values() if isinstance(storage, MomentumFormat)]
     dtype = stored.values.dtype
     if jnp.issubdtype(dtype, jnp.inexact):

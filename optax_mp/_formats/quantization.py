@@ -71,7 +71,7 @@ def _round(x: jax.Array, least: int, greatest: int, noise: jax.Array) -> jax.Arr
 
 
 def _scale_for(magnitude: jax.Array) -> jax.Array:
-    """An inf or a NaN goes into the scale, and is not lost."""
+    """The scale that fits a magnitude. An inf or a NaN goes into the scale, and so is not lost."""
     return jnp.maximum(from_bits(magnitude) * (1 / 127), jnp.finfo(jnp.float32).tiny)
 
 
@@ -93,7 +93,10 @@ def _ends(scales: Scales) -> tuple[jax.Array, jax.Array]:
 
 
 def _origin_and_step(scales: Scales) -> tuple[jax.Array, jax.Array]:
-    """The bits of a float are its logarithm, linear between powers of two."""
+    """Where a group's levels start, and their spacing, in the bits of a float.
+
+    Those bits are its logarithm, linear between powers of two.
+    """
     origin, end = _ends(scales)
     return origin, jnp.maximum(lax.div(end - origin + _LEVELS - 1, np.int32(_LEVELS)), 1)
 
@@ -136,7 +139,7 @@ class _Statistic(NamedTuple):
 
 
 def _reduce(axis: int, *statistics: _Statistic) -> list[jax.Array]:
-    """All in one kernel, as in `reduce_together`."""
+    """Computes all the statistics in one kernel, as `reduce_together` does."""
 
     def start(statistic: _Statistic, dtype: Any) -> np.generic:
         return dtype(np.iinfo(dtype).max if statistic.combine is lax.min else 0)
@@ -179,7 +182,10 @@ def _least_but_zero(bits: jax.Array) -> _Statistic:
 
 
 def _ratio_bound(first: jax.Array, second: jax.Array) -> _Statistic:
-    """Quantizing lowers a moment by one level at most, so the ratio has a bound beforehand."""
+    """A bound on the first moment over the root of the quantized second.
+
+    Quantizing lowers a moment by one level at most, so it is known beforehand.
+    """
     lowered = jnp.maximum(to_bits(lax.stop_gradient(second)) - _WIDEST_STEP, 0)
     return _Statistic(lax.max, _magnitude(first * _root_power(lowered, -1)), _top_half)
 

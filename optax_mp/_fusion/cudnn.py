@@ -13,7 +13,10 @@ from optax_mp._programs import jaxprs
 
 @jax.custom_batching.custom_vmap
 def _batched(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """The arrays. Under `vmap` each is mapped along axis 0, as JAX's rule for cuDNN assumes."""
+    """The arrays, unchanged.
+
+    Under `vmap` each comes out mapped along axis 0, as JAX's rule for cuDNN assumes.
+    """
     return arrays
 
 
@@ -38,7 +41,7 @@ _batched_alike.defvjp(
 
 
 def _padded(x: jax.Array, axis: int, fill: Any = 0) -> jax.Array:
-    """To an even length, which cuDNN's derivative needs."""
+    """Pads the tokens to an even length, which cuDNN's derivative needs."""
     widths = [(0, x.shape[axis] % 2 * (index == axis)) for index in range(x.ndim)]
     return jnp.pad(x, widths, constant_values=fill) if x.shape[axis] % 2 else x
 
@@ -53,7 +56,7 @@ def attention(
     lengths: jax.Array | None = None,
     **options: Any,
 ) -> jax.Array:
-    """`lengths` counts each row's visible keys, and goes with no mask and no bias."""
+    """Calls cuDNN. `lengths` counts each row's visible keys, and goes with no mask and no bias."""
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     if lengths is not None:
         # cuDNN owes nothing to the gradients of the keys beyond, so those are dropped here.

@@ -38,7 +38,11 @@ def packed_attention(
     is_causal: bool = False,
     local_window_size: tuple[int, int] | None = None,
 ) -> jax.Array:
-    """Each row has its documents' `sizes`, and one more of their `offsets`, filled up with -1."""
+    """Calls cuDNN on packed documents.
+
+    Each row has its documents' `sizes` and `offsets`, with one more offset for the end, filled up
+    with -1.
+    """
     cudnn = _module()
     return cudnn.dot_product_attention(
         query,

@@ -24,7 +24,7 @@ def starts(visible: jax.Array) -> jax.Array:
 
 
 def describe(begins: jax.Array, visible: jax.Array, in_band: jax.Array) -> jax.Array:
-    """Whether these documents are few enough, and show each query with a key just what it sees."""
+    """Whether these documents are few enough for the kernel, and allow just what the mask does."""
     numbers = begins.cumsum(-1)
     together = (numbers[:, :, None] == numbers[:, None]) & in_band
     is_right = (together == visible).all(-1) | ~visible.any(-1)
@@ -41,7 +41,7 @@ def _head_groups(query: jax.Array, key_heads: int) -> int:
 def attention(
     query: jax.Array, key: jax.Array, value: jax.Array, begins: jax.Array, **options: Any
 ) -> jax.Array:
-    """For rows that the documents `describe`."""
+    """The attention by offsets. It is right only for rows of which `describe` is true."""
     length = query.shape[1]
     found = jax.vmap(lambda x: jnp.nonzero(x, size=MOST + 1, fill_value=length)[0])(begins)
     found = found.astype(jnp.int32)

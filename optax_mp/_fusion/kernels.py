@@ -26,7 +26,7 @@ _LARGEST_MASK = 2**30  # in elements. A branch that seldom runs would still rese
 
 
 def _merged(x: jax.Array, frame: Frame, heads: Sequence[layouts.Factor]) -> jax.Array:
-    """With one axis for the batch and one for the heads. One of length 1 stays so."""
+    """The array with one axis for the batch and one for the heads. An axis of length 1 stays so."""
     sizes: list[int] = []
     shape, first = [], 0
     for factors in (frame.batch[:-1], heads):
@@ -37,7 +37,9 @@ def _merged(x: jax.Array, frame: Frame, heads: Sequence[layouts.Factor]) -> jax.
 
 
 def _rounded_bias(bias: jax.Array, visible: jax.Array, dtype: Any) -> jax.Array:
-    """In the kernel's dtype, where 16 bits of a bias of 500 would be off by 1.
+    """The bias in the kernel's dtype.
+
+    It is shifted first, as in 16 bits a bias of 500 would be off by 1.
 
     A softmax is the same whatever is taken from a row. Less its greatest visible value, a row is
     small wherever a key has any weight, and so rounds no worse than the scores do.
@@ -71,7 +73,7 @@ class _Masking:
 
     def __init__(self, frame: Frame, own: Terms, given: dict[Value, Any]) -> None:
         self._frame, self._heads = frame, [frame.batch[-1], *frame.groups]
-        self.beside = own.sides.smallest([given[x] for x in own.sides.leaves])
+        self.beside = own.mask_inputs.smallest([given[x] for x in own.mask_inputs.leaves])
         self.mask, self.bias = own.mask(self.beside), own.bias(self.beside)
         self.in_band = jnp.ones([1] * len(frame.factors), bool)
         if own.band.hides_some(frame):
@@ -85,7 +87,10 @@ class _Masking:
             self.empty = ~live.any(-1, keepdims=True)
 
     def arguments(self, dtype: Any) -> dict[str, jax.Array]:
-        """A kernel may give anything for a query with no key, so it gets none such."""
+        """The kernel's mask and bias.
+
+        A kernel may give anything for a query that sees no key, so it gets no such query.
+        """
         found, empty = {}, self.empty
         if self.mask is not None:
             found["mask"] = self.mask if empty is None else self.mask | empty
@@ -95,7 +100,9 @@ class _Masking:
         return {name: _merged(x, self._frame, self._heads) for name, x in found.items()}
 
     def by_rows(self, x: jax.Array) -> jax.Array | None:
-        """As (rows, queries, keys), where each may be 1. None if it differs between the heads."""
+        """The mask as (rows, queries, keys), where each may be 1, or None if it differs between the
+        heads.
+        """
         merged = _merged(x, self._frame, self._heads)
         return merged[:, 0] if merged.shape[1] == 1 else None
 
@@ -113,8 +120,8 @@ class _Call:
         self.masking, self._dtype = self._masking_anew(), support.dtype_of(frame)
         if self._dtype != query.dtype:
             query, key, value = _named(plan, arrays)
-        for (link, place), power in own.factors.items():
-            query *= self.masking.beside[link][place].astype(query.dtype) ** power
+        for (op, place), power in own.factors.items():
+            query *= self.masking.beside[op][place].astype(query.dtype) ** power
         if self._dtype != key.dtype and not own.band.hides_some(frame):
             key = checkpoint_name(key, precision.KEYS_NAME)
             key -= terms.centre(key, frame, self.masking.mask, self.masking.bias)
@@ -131,7 +138,7 @@ class _Call:
         return mixed.swapaxes(1, 2).reshape(self._arrays[0].shape)
 
     def in_xla(self) -> jax.Array:
-        leaves = [self._given[x] for x in self._plan.sides.leaves]
+        leaves = [self._given[x] for x in self._plan.mask_inputs.leaves]
         return bands.with_all_keys(self._plan, self._arrays, leaves)
 
     def by_function(self, kernel: Callable) -> jax.Array:

@@ -51,7 +51,7 @@ class Split(NamedTuple):
         return on_each_device({name: self._placed(x, specs[name]) for name, x in arrays.items()})
 
     def _placed(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
-        """`shard_map` wants the Explicit axes in an operand's type already."""
+        """Reshards an operand, as `shard_map` wants the Explicit axes in its type already."""
         explicit = self.mesh.explicit_axes
         entries = [
             tuple(name for name in _names(each) if name in explicit) or None for each in spec
@@ -62,7 +62,8 @@ class Split(NamedTuple):
 
 
 def split_of(mesh: AbstractMesh, rows: int, heads: int, typed: Mapping[str, str]) -> Split | None:
-    """None if some axis divides neither the rows nor the keys' heads.
+    """How to cut the call over the mesh, or None if some axis divides neither the rows nor the
+    keys' heads.
 
     Any split gives the same numbers. The one that the model has already costs no traffic, but only
     Explicit axes show it: `typed` has "batch" or "heads" for those. An Auto axis is tried on the

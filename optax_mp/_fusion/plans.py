@@ -9,9 +9,9 @@ from typing import NamedTuple
 from optax_mp._attention import frames, layouts, masks, recognition, structure, terms
 from optax_mp._attention.diagonals import Diagonals
 from optax_mp._attention.frames import Frame
+from optax_mp._attention.mask_inputs import MaskInputs
 from optax_mp._attention.masks import Band
-from optax_mp._attention.recognition import Link, Mixing, Scores
-from optax_mp._attention.sides import Sides
+from optax_mp._attention.recognition import ElementwiseOp, Scores, ValueMatmul
 from optax_mp._attention.terms import Terms
 from optax_mp._core.dtypes import is_floating
 from optax_mp._fusion import support
@@ -38,7 +38,7 @@ class MaskKind(enum.Enum):
     DOCUMENTS = enum.auto()  # likely, and checked on each call
 
 
-class Strip(NamedTuple):
+class QueryBlock(NamedTuple):
     """Some neighbouring queries with the keys that they may see, in `blocks` blocks."""
 
     queries: range
@@ -50,29 +50,29 @@ class Attention(NamedTuple):
     """One attention of the program.
 
     Attributes:
-        head_blocks: How many blocks of heads there are. Each runs all `strips`.
-        all_keys: The strip for scores in which some query has no key.
+        head_blocks: How many blocks of heads there are. Each runs all `query_blocks`.
+        all_keys: The block of queries for scores in which some query has no key.
         terms: For a kernel, or why there are none. None if no kernel is wanted.
     """
 
     scores: Scores
-    mixing: Mixing
+    value_matmul: ValueMatmul
     frame: Frame
     band: Band
-    sides: Sides
+    mask_inputs: MaskInputs
     head_blocks: int
-    strips: list[Strip]
-    all_keys: Strip
+    query_blocks: list[QueryBlock]
+    all_keys: QueryBlock
     terms: Terms | str | None
     mask_kind: MaskKind
 
     @property
     def matmuls(self) -> tuple[Node, Node]:
-        return self.scores.matmul, self.mixing.matmul
+        return self.scores.matmul, self.value_matmul.matmul
 
 
 def _devices_along(frame: Frame, factor: layouts.Factor) -> int:
-    """As Explicit axes say."""
+    """Over how many devices an axis lies, as far as Explicit axes say."""
     found = [1]
     for value, layout in frame.operands:
         if any(x.holds(factor) for x in layouts.flat(layout)):
@@ -80,21 +80,21 @@ def _devices_along(frame: Frame, factor: layouts.Factor) -> int:
     return max(found)
 
 
-def _obstacle(link: Link) -> str:
-    what = _CALLED.get(link.node.name, link.node.name)
-    return f"a kernel can't express {what} at {link.node.source_line}"
+def _obstacle(op: ElementwiseOp) -> str:
+    what = _CALLED.get(op.node.name, op.node.name)
+    return f"a kernel can't express {what} at {op.node.source_line}"
 
 
 def _terms(
-    scores: Scores, mixing: Mixing, frame: Frame, band: Band, diagonals: Diagonals
+    scores: Scores, value_matmul: ValueMatmul, frame: Frame, band: Band, diagonals: Diagonals
 ) -> Terms | str:
-    for node, *_ in (x for x in mixing.chain.links if x.node.name not in terms.NEUTRAL):
+    for node, *_ in (x for x in value_matmul.chain.ops if x.node.name not in terms.NEUTRAL):
         return f"its weights are changed at {node.source_line}, as by dropout"
     # A kernel's window has the main diagonal in it.
     band = band._replace(first=min(band.first, 0), last=max(band.last, 0))
     if frame.queries.size - frame.keys.size > band.last:
         return "some queries have no key in their window"
-    found = terms.terms_of(scores.chain.links, frame, band, diagonals)
+    found = terms.terms_of(scores.chain.ops, frame, band, diagonals)
     return found if isinstance(found, Terms) else _obstacle(found)
 
 
@@ -106,7 +106,9 @@ def _mask_kind(own: Terms, frame: Frame, diagonals: Diagonals) -> MaskKind:
 
 
 def warnings_of(kernel: Kernel, scores: Node, reason: str) -> list[str]:
-    """For an attention that stays in XLA. With "auto", only large scores are worth a warning."""
+    """The warnings for an attention that stays in XLA. With "auto", only large scores are worth
+    one.
+    """
     if kernel.is_optional and costs.bytes_on_a_device(scores.results[0]) <= costs.LARGE_BYTES:
         return []
     return [f"The attention at {scores.source_line} runs without the kernel: {reason}."]
@@ -120,7 +122,9 @@ class Finder:
         self._has_attention, self._warnings = False, list[str]()
         self._diagonals: Callable[[int, int], Diagonals] = functools.cache(Diagonals)
 
-    def _blocks(self, scores: Scores, frame: Frame, band: Band) -> tuple[int, list[Strip], Strip]:
+    def _blocks(
+        self, scores: Scores, frame: Frame, band: Band
+    ) -> tuple[int, list[QueryBlock], QueryBlock]:
         result, queries, keys = scores.matmul.results[0], frame.queries.size, frame.keys.size
         unseen, heads = costs.unseen_devices(result), frame.batch[-1]
         # Without a limit these blocks are only a kernel's fallback, which must not be whole either.
@@ -132,41 +136,52 @@ class Finder:
         if _devices_along(frame, heads) == 1:
             head_blocks = block_count(heads.size, blocks * length / queries, 1, unseen)
 
-        def strip(own: range, seen: range) -> Strip:
+        def query_block(own: range, seen: range) -> QueryBlock:
             share = len(own) * len(seen) / (queries * keys * head_blocks)
-            return Strip(own, seen, block_count(len(own), blocks * share, 1, unseen))
+            return QueryBlock(own, seen, block_count(len(own), blocks * share, 1, unseen))
 
         parts = (range(x, min(x + length, queries)) for x in range(0, queries, length))
-        strips = [strip(x, band.keys_of(x, keys)) for x in parts]
-        return head_blocks, strips, strip(range(queries), range(keys))
+        query_blocks = [query_block(x, band.keys_of(x, keys)) for x in parts]
+        return head_blocks, query_blocks, query_block(range(queries), range(keys))
 
     def _of(self, scores: Scores, call: Call) -> Attention | str | None:
-        """None for what is no attention, and the reason for one that has no plan here."""
+        """The plan for a matmul.
+
+        It is None if that begins no attention, and a reason if the attention has no plan here.
+        """
         weights = recognition.softmax_of(scores, call)
-        mixing = weights and recognition.mixing_of(scores, weights, call)
-        if not mixing:
+        value_matmul = weights and recognition.value_matmul_of(scores, weights, call)
+        if not value_matmul:
             is_mixed = weights and recognition.reaches_a_matmul(weights.end, call)
             return "its weights are also returned, or used elsewhere" if is_mixed else None
-        if (frame := frames.frame_of(scores, mixing)) is None:
+        if (frame := frames.frame_of(scores, value_matmul)) is None:
             return None
         if _devices_along(frame, frame.queries) * _devices_along(frame, frame.keys) > 1:
             return "its tokens are sharded"
-        diagonals, sides = self._diagonals(frame.queries.size, frame.keys.size), Sides(frame)
-        band = masks.band_of(scores.chain.links, frame, diagonals)
-        if not masks.keeps_hidden_weights_zero(mixing.chain.links, frame, band, diagonals):
+        diagonals, mask_inputs = (
+            self._diagonals(frame.queries.size, frame.keys.size),
+            MaskInputs(frame),
+        )
+        band = masks.band_of(scores.chain.ops, frame, diagonals)
+        if not masks.keeps_hidden_weights_zero(value_matmul.chain.ops, frame, band, diagonals):
             band = band.widened(frame)
-        found, kind = self._kernel and _terms(scores, mixing, frame, band, diagonals), MaskKind.ANY
+        found, kind = (
+            self._kernel and _terms(scores, value_matmul, frame, band, diagonals),
+            MaskKind.ANY,
+        )
         if self._kernel and isinstance(found, Terms):
             kind = kind if self._kernel.function else _mask_kind(found, frame, diagonals)
-            matmuls = scores.matmul, mixing.matmul
+            matmuls = scores.matmul, value_matmul.matmul
             found = support.obstacle(self._kernel, frame, found, matmuls) or found
         # The gradient of a whole bias would be summed once for each block. A stretch cuts it.
-        given = (x.value for x in sides.read if x.queries and x.keys and x.value.constant is None)
+        given = (
+            x.value for x in mask_inputs.read if x.queries and x.keys and x.value.constant is None
+        )
         is_small = costs.bytes_on_a_device(scores.matmul.results[0]) <= self._max_bytes
         if not isinstance(found, Terms) and (is_small or any(is_floating(x.dtype) for x in given)):
             return found
         blocks = self._blocks(scores, frame, band)
-        return Attention(scores, mixing, frame, band, sides, *blocks, found, kind)
+        return Attention(scores, value_matmul, frame, band, mask_inputs, *blocks, found, kind)
 
     def in_call(self, call: Call) -> Iterator[Attention]:
         for node in call.nodes:
@@ -185,6 +200,6 @@ class Finder:
                 yield found
 
     def warnings(self) -> list[str]:
-        """For all calls so far."""
+        """The warnings of all calls so far."""
         is_missed = self._kernel and not self._kernel.is_optional and not self._has_attention
         return [_NO_ATTENTION] if is_missed else list(dict.fromkeys(self._warnings))

@@ -16,8 +16,8 @@ from optax_mp._programs.running import Task, rewritten
 
 
 def task_of(plan: Attention, kernel: Kernel | None) -> Task:
-    of_kernel = plan.terms.sides.leaves if isinstance(plan.terms, Terms) else []
-    leaves = list(dict.fromkeys([*plan.sides.leaves, *of_kernel]))
+    of_kernel = plan.terms.mask_inputs.leaves if isinstance(plan.terms, Terms) else []
+    leaves = list(dict.fromkeys([*plan.mask_inputs.leaves, *of_kernel]))
 
     def attend(arrays: list[Any], given: dict[Value, Any]) -> jax.Array:
         if kernel and isinstance(plan.terms, Terms):
@@ -27,7 +27,7 @@ def task_of(plan: Attention, kernel: Kernel | None) -> Task:
                 reason = str(error).rstrip(".") or "that declines it"
                 for warning in plans.warnings_of(kernel, plan.scores.matmul, reason):
                     warn(warning)
-        return bands.attend(plan, arrays, [given[x] for x in plan.sides.leaves])
+        return bands.attend(plan, arrays, [given[x] for x in plan.mask_inputs.leaves])
 
     def run(operands: list[Any]) -> list[Any]:
         with jaxprs.on_its_mesh(plan.scores.matmul.equation):
@@ -35,11 +35,14 @@ def task_of(plan: Attention, kernel: Kernel | None) -> Task:
             return [plan.frame.restored(mixed, 3)]
 
     operands = [*(x.value for x in plan.frame.operands[:3]), *leaves]
-    return Task(operands, plan.mixing.matmul.results, run)
+    return Task(operands, plan.value_matmul.matmul.results, run)
 
 
 def fused(program: jaxprs.Program, kernel: Kernel) -> jaxprs.Program:
-    """With the kernel for each attention that it takes. The others stay as they were traced."""
+    """The program with the kernel in place of each attention that it takes.
+
+    The others stay as they were traced.
+    """
     finder = Finder(math.inf, kernel)
     call = Call(program, inlines=jaxprs.program_outside_kernels)
     schedule = rewritten(call, lambda x: [task_of(y, kernel) for y in finder.in_call(x)])

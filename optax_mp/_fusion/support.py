@@ -41,7 +41,7 @@ def checked(attention: Callable | str | None) -> Kernel | None:
 
 
 def here(kernel: Kernel | None, inputs: Any) -> Kernel | None:
-    """None for "auto", unless the program is traced for a GPU."""
+    """The kernel for this trace. For "auto" that is None, unless the trace is for a GPU."""
     is_off = kernel and kernel.is_optional and platforms.traced_for(inputs) != "gpu"
     return None if is_off else kernel
 
@@ -52,15 +52,15 @@ def label(scores: Node) -> str:
 
 
 def dtype_of(frame: Frame) -> Any:
-    """That of the autocast around it, unless the model has chosen one."""
-    own, lowered_to = frame.operands[0].value.dtype, precision.lowered_to.value
-    return lowered_to if lowered_to is not None and own == jnp.float32 else own
+    """The kernel's dtype: that of the autocast around it, unless the model has chosen one."""
+    own, downcast_to = frame.operands[0].value.dtype, precision.downcast_to.value
+    return downcast_to if downcast_to is not None and own == jnp.float32 else own
 
 
-def is_kept(scores: Node, mixing: Node) -> bool:
+def is_kept(scores: Node, value_matmul: Node) -> bool:
     is_open = all(
         precision.KEPT_SCOPE not in x.site.scopes and precision.has_open_precision(x.equation)
-        for x in (scores, mixing)
+        for x in (scores, value_matmul)
     )
     return not is_open or label(scores) in precision.kept_attentions.value
 
@@ -92,7 +92,10 @@ def split_of(frame: Frame) -> Split | None:
 
 
 def _not_known_to_work(frame: Frame) -> str | None:
-    """For "auto". With "cudnn", JAX's own checks have the last word."""
+    """Why "auto" leaves an attention in XLA, if it does.
+
+    With "cudnn", JAX's own checks have the last word.
+    """
     size = _head_size(frame, 1)
     if not cudnn_internals.is_at_least("8.0"):
         return "there is no cuDNN, or the GPU is older than an Ampere"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Call, Node, Value
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.piece import Slice, Step, partial_steps
+from optax_mp._slicing.piece import Slice, SliceStep, partial_steps
 
 LEAST_SIZE = 8192  # elements; the optimizers pack smaller leaves, which are cheap to keep
 _MOST_PASSES = 3  # each costs most of a step's arithmetic
@@ -49,7 +49,7 @@ class Analysis:
 
     def __post_init__(self) -> None:
         self.layered: dict[Value, Layered] = {}
-        self.reductions: dict[Step, Layered] = {}
+        self.reductions: dict[SliceStep, Layered] = {}
         self.stages: dict[Value | Node, int] = {}
         self.obstacles: dict[Value, Node] = {}
         self.read_whole: set[Value] = set()
@@ -61,11 +61,11 @@ class Analysis:
     def _stage(self, operands: Collection[Value]) -> int:
         return max((self.stages.get(x, 0) for x in operands), default=0)
 
-    def _step_for(self, node: Node, inside: list[Value]) -> Step | None:
+    def _step_for(self, node: Node, inside: list[Value]) -> SliceStep | None:
         """The step that takes each operand that is `inside` as it is cut."""
         first, shape = self.layered[inside[0]].cut, node.results[0].shape if node.results else ()
         options = [
-            Step(node, Cut(axis, 1, first.size, length // first.size))
+            SliceStep(node, Cut(axis, 1, first.size, length // first.size))
             for axis, length in enumerate(shape)
             if length % first.size == 0
         ]
@@ -117,7 +117,9 @@ class Analysis:
 
 
 def _is_large(size: int, gradients: frozenset[Value]) -> bool:
-    """Large enough that to keep it is about as bad as to keep the gradients behind it."""
+    """Whether a value is so large that to keep it is about as bad as to keep the gradients behind
+    it.
+    """
     return 4 * size >= min(x.size for x in gradients)
 
 

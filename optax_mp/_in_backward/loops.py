@@ -7,7 +7,7 @@ from optax_mp._in_backward.layers import LEAST_SIZE, Analysis
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Node, Value
 from optax_mp._slicing.cuts import Cut
-from optax_mp._slicing.piece import Piece, Slice, Step
+from optax_mp._slicing.piece import Piece, Slice, SliceStep
 
 _COSTLY = {"dot_general", "scan", "gather", "sort", "reduce", "reduce_sum", "reduce_max"}
 _MOVES = "transpose", "convert_element_type"
@@ -33,7 +33,7 @@ class Pass(NamedTuple):
     own: list[Value]
     stacks: list[Slice]
     overwritten: dict[Slice, Slice]
-    reductions: list[Step]
+    reductions: list[SliceStep]
 
 
 def by_layer(stack: Value) -> Slice:
@@ -53,7 +53,11 @@ def _is_moved(piece: Slice) -> bool:
 
 
 def _layers(scan: Node) -> tuple[Piece, list[Slice]]:
-    """Such a stack is read where it lies. Its transposed copy would be as large as a gradient."""
+    """Where a stack's layers are read from.
+
+    One along another axis is read where it lies, as its transposed copy would be as large as a
+    gradient.
+    """
     stacks = stacked_operands(scan)
     moved = [x.step() for x in stacks if _is_moved(x)]
     piece = Piece(moved, lambda x: x.value.name in _MOVES and x.step().operands() is not None)
@@ -61,7 +65,9 @@ def _layers(scan: Node) -> tuple[Piece, list[Slice]]:
 
 
 def _overwritten(analysis: Analysis, stacks: list[Slice], reads: list[Slice]) -> dict[Slice, Slice]:
-    """Like JAX when it donates them, it pairs the arrays of one shape and dtype in their order.
+    """Which input each result takes the place of.
+
+    Like JAX when it donates, it pairs the arrays of one shape and dtype in their order.
 
     An array that is also read in another way must keep its old value, and is left out.
     """
@@ -80,12 +86,18 @@ def _overwritten(analysis: Analysis, stacks: list[Slice], reads: list[Slice]) ->
 
 
 def _pass(
-    analysis: Analysis, scan: Node, own: list[Value], written: list[Value], reductions: list[Step]
+    analysis: Analysis,
+    scan: Node,
+    own: list[Value],
+    written: list[Value],
+    reductions: list[SliceStep],
 ) -> Pass:
     outputs = set(analysis.call.outputs)
 
     def computes(piece: Slice) -> bool:
-        """Beside the gradients' own, the cheap work on whole arrays, such as upcasting a weight."""
+        """Whether the loop computes a slice itself: the gradients' own, and cheap work on whole
+        arrays, such as upcasting a weight.
+        """
         value, step = piece.value, piece.step()
         if value in analysis.layered:
             return value.node is not scan and analysis.is_layered(piece, scan)
@@ -106,7 +118,7 @@ def _pass(
 
 
 def _passes_of(analysis: Analysis, scan: Node) -> list[Pass]:
-    """One for each level that has work. The step's own results wait for the last."""
+    """One pass of a scan for each level that has work. The step's own results wait for the last."""
     outputs = set(analysis.call.outputs)
     needed = {
         x: layered.level
@@ -131,7 +143,9 @@ def _passes_of(analysis: Analysis, scan: Node) -> list[Pass]:
 
 
 def passes(analysis: Analysis) -> list[Pass]:
-    """Those of the backward scans, and one for each forward scan that reads a transposed stack."""
+    """The passes of the backward scans, and one for each forward scan that reads a transposed
+    stack.
+    """
     scans = dict.fromkeys(x.scan for x in analysis.layered.values())
     found = [each for scan in scans for each in _passes_of(analysis, scan)]
     for node in analysis.call.nodes if scans else ():

@@ -27,18 +27,21 @@ _MIXED = (
 
 
 def _inlined(equation: Equation) -> Program | None:
-    """The step has taken its gradient, so a custom derivative no longer matters."""
+    """Opens custom derivatives too: the step has taken its gradient, so they no longer matter."""
     if jaxprs.name(equation) in jaxprs.CUSTOM_DERIVATIVES:
         return jaxprs.inner_programs(equation)[0]
     return jaxprs.plain_program(equation)
 
 
-class _Step(Call):
+class _StepGraph(Call):
     splits_barriers = True
 
 
 class Plan(NamedTuple):
-    """With neither kind of passes, the step runs as it was traced."""
+    """The passes of the scans, or those of unrolled layers.
+
+    With neither, the step runs as it was traced.
+    """
 
     call: Call
     by_layers: Sequence[loops.Pass] = ()
@@ -106,7 +109,7 @@ def _is_of_activations(gradient: Value, call: Call) -> bool:
 
 
 def plan(program: Program, result_paths: Sequence[str]) -> Plan:
-    call = _Step(program, inlines=_inlined)
+    call = _StepGraph(program, inlines=_inlined)
     if not any(node.is_backward for node in call.nodes):
         if any(node.is_backward for node in call.walk()):
             return Plan(call, warning=_IN_A_LOOP)

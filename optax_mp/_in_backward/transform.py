@@ -1,4 +1,4 @@
-"""`step_in_backward`."""
+"""`step_in_backward`: it traces a step, plans its passes and runs them."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar

@@ -1,6 +1,11 @@
-"""A backward pass with no scan runs once more for what depends on all of its gradients.
+"""Scheduling a backward pass that has no scan, so that each gradient is freed before the next is
+made.
 
-Nothing is sliced: the compiler frees each gradient as soon as that pass has no more use for it.
+Take two layers, with the gradients `a` and `b`, and a clip by their global norm. Pass 1 makes `b`
+and its norm, and then `a` and its norm. The updates need the clip's factor, so they belong to pass
+2, which makes `b` again and updates its weight, and then does so for `a`. Barriers keep that order.
+
+Nothing is sliced: the compiler frees each gradient as soon as its pass has no more use for it.
 """
 
 import collections
@@ -16,14 +21,14 @@ Run = tuple[Node, int]  # a node, and the pass whose gradients it reads; 0 if it
 Version = tuple[Value, int]  # a value, as the run in that pass gives it
 
 
-class Step(NamedTuple):
+class ScheduledRun(NamedTuple):
     run: Run
     operands: list[Version]
     waits_for: list[Version]  # what it is held back for, by a barrier
 
 
 class Plan(NamedTuple):
-    steps: list[Step]
+    steps: list[ScheduledRun]
     outputs: list[Version]
 
 
@@ -74,7 +79,7 @@ class _Levels:
         self.first[node] = max(self.first[node], 1)
 
     def _whole_gradient(self, node: Node) -> Value | None:
-        """The one that it works on, if there is just one."""
+        """The gradient that the node works on, if there is just one."""
         found = {self._behind.get(x) for x in node.operands if x.node in self.transient} - {None}
         return found.pop() if len(found) == 1 else None
 
@@ -123,9 +128,11 @@ def plan(call: Call, gradients: Sequence[Value]) -> Plan:
         earlier = [node.after, *(x.node for x in (*node.operands, *waits.get(run, ())))]
         return [levels.run_of(x, level) for x in earlier if x]
 
-    def step(run: Run) -> Step:
+    def step(run: Run) -> ScheduledRun:
         node, level = run
-        return Step(run, *(levels.versions(x, level) for x in (node.operands, waits.get(run, []))))
+        return ScheduledRun(
+            run, *(levels.versions(x, level) for x in (node.operands, waits.get(run, [])))
+        )
 
     goals = [levels.run_of(x, 0) for x in (*call.effects, *(y.node for y in call.outputs)) if x]
     waits.update(_waits(call, levels, set(in_order(goals, needs))))

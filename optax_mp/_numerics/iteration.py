@@ -92,7 +92,9 @@ def _gain(matmuls: Matmuls) -> float:
 
 
 def started(x: jax.Array, iteration: Iteration, matmuls: Matmuls) -> jax.Array:
-    """The matrices of the last two axes over their norms, as `iterate` stores them."""
+    """The iteration's start: the matrices of the last two axes over their norms, in the dtype that
+    `iterate` stores.
+    """
     # A GPU can't update the momentum in place in a kernel that also sums it.
     x = lax.optimization_barrier(x)
     norm, dtype = axis_norms(x, (x.ndim - 2, x.ndim - 1)), real_dtype(x.dtype)
@@ -113,11 +115,13 @@ def _apply_steps(x: jax.Array, rows: jax.Array, matmuls: Matmuls) -> jax.Array:
     All the square matrices are polynomials in the Gram matrix: they are Hermitian, and commute.
     """
     long_axis, wide = int(x.shape[0] <= x.shape[1]), compute_dtype(x.dtype)
-    gram, unit = matmuls.symmetric(x, x, long_axis), 1 / _gain(matmuls) ** 2
+    gram, scale = matmuls.symmetric(x, x, long_axis), 1 / _gain(matmuls) ** 2
     identity, steps = jnp.eye(len(gram), dtype=wide), []
     for index, (a, b, c) in enumerate(rows):
         square = matmuls.symmetric(gram, gram)
-        higher = multiply(gram.astype(wide), b * unit) + multiply(square.astype(wide), c * unit**2)
+        higher = multiply(gram.astype(wide), b * scale) + multiply(
+            square.astype(wide), c * scale**2
+        )
         if len(rows) == 1 and not matmuls.stores_float16:
             # Kept out of the matmul, `a x` is not rounded. The steps would amplify that noise.
             return multiply(x, a) + matmuls.general(higher, x)
@@ -131,7 +135,7 @@ def _apply_steps(x: jax.Array, rows: jax.Array, matmuls: Matmuls) -> jax.Array:
 
 
 def iterate(x: jax.Array, iteration: Iteration, matmuls: Matmuls) -> jax.Array:
-    """The steps, on one `started` matrix. Only in float16 may it have more rows than columns."""
+    """Runs the steps on one `started` matrix. Only in float16 may it be taller than wide."""
     table = jnp.asarray(iteration.table).astype(real_dtype(x.dtype))
     if matmuls.is_low_precision and not iteration.has_margin:
         table = table.at[:-1].divide(_MARGIN.astype(table.dtype)[None])

@@ -38,18 +38,24 @@ class Matmuls(NamedTuple):
 
     @property
     def stores_float16(self) -> bool:
-        """float16 has the bits to hold the matrices between the matmuls. bfloat16 hasn't."""
+        """Whether the matrices stay in 16 bits between the matmuls.
+
+        float16 has the bits for that, and bfloat16 hasn't.
+        """
         return self.dtype == jnp.float16
 
     def suit_gram_iteration(self, side: int) -> bool:
-        """bfloat16 is too coarse for it. In float16 it costs accuracy, so it has to save time."""
+        """Whether to iterate on the Gram matrix.
+
+        bfloat16 is too coarse for that, and in float16 it costs accuracy, so it has to save time.
+        """
         return side >= _LEAST_GRAM_SIDE if self.stores_float16 else not self.is_low_precision
 
     def cuts(self, size: int) -> bool:
         return self.panels > 1 and size >= self.least_cut
 
     def general(self, a: jax.Array, b: jax.Array, axes: tuple[int, int] = (1, 0)) -> jax.Array:
-        """`axes` are those that are summed over."""
+        """A matmul that sums over `axes`."""
         # GPUs and TPUs would round float32 inputs to fewer bits by default.
         return lax.dot_general(
             a.astype(self.dtype),

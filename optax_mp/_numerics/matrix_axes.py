@@ -39,7 +39,7 @@ class MatrixAxes(NamedTuple):
         )
 
     def to_stack(self, x: jax.Array, wide: bool) -> jax.Array:
-        """As (matrices, rows, columns). If `wide`, with no more rows than columns."""
+        """The leaf as (matrices, rows, columns). If `wide`, each has no more rows than columns."""
         groups = self.batch(x.ndim), *self._sides(x.shape, wide)
         sizes = [math.prod(x.shape[axis] for axis in axes) for axes in groups]
         return x.transpose(sum(groups, ())).reshape(sizes)

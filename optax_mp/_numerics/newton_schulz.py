@@ -164,7 +164,7 @@ def _orthogonalize_leaves(
 def _one_by_one(
     leaves: list[jax.Array], iteration: Iteration, matrix_axes: Sequence[MatrixAxes]
 ) -> list[jax.Array]:
-    """No two leaves are joined, so that `step_in_backward` can take a stack layer by layer."""
+    """Orthogonalizes each leaf alone, so that `step_in_backward` can take a stack by layers."""
 
     def on(platform: str) -> Callable:
         def orthogonal(x: jax.Array) -> jax.Array:
@@ -200,7 +200,9 @@ _with_exact_derivatives = jax.custom_jvp(_on_this_platform, nondiff_argnums=(0,)
 
 @_with_exact_derivatives.defjvp
 def _jvp(matrix_axes: tuple[MatrixAxes, ...], primals: Any, tangents: Any) -> Any:
-    """Those of the float32 iteration. Nothing scales a tangent into float16's range."""
+    """The derivative of the float32 iteration, as nothing would scale a tangent into float16's
+    range.
+    """
 
     def exact(leaves: list[jax.Array], iteration: Iteration) -> list[jax.Array]:
         dtype = np.result_type(*(real_dtype(x.dtype) for x in leaves))

@@ -20,7 +20,7 @@ from optax_mp._core.platforms import by_platform, in_slices, opaque, reduce_toge
 from optax_mp._core.sharding import is_on_a_mesh
 from optax_mp._numerics.packing import pack, sum_by_owner
 
-# Powers of two: the unit of the small sum, the unit of the large sum, and the least plain sum
+# Powers of two: the scale of the small sum, the scale of the large sum, and the least plain sum
 # that can have lost nothing of note to underflow.
 _EXPONENTS = {4: (-90, 80, -60), 8: (-700, 600, -600)}
 _TILE = (16, 16)  # LLVM unrolls a reduction of 16, but not of 32, which takes three times as long
@@ -31,14 +31,14 @@ _SMALL_BLOCK = 64
 
 
 class Norm(NamedTuple):
-    """The norm `root * unit`. `root` is finite if the input is, even where the product isn't."""
+    """The norm `root * scale`. `root` is finite if the input is, even where the product isn't."""
 
     root: jax.Array
-    unit: jax.Array
+    scale: jax.Array
 
     @property
     def value(self) -> jax.Array:
-        return self.root * self.unit
+        return self.root * self.scale
 
 
 def _squares(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
@@ -120,14 +120,14 @@ def _from_sums(sums: jax.Array) -> Norm:
 def normalized(x: jax.Array, norm: Norm) -> jax.Array:
     """`x` over its norm. Zero stays zero, with a finite derivative."""
     x, zero = upcast(x), norm.root == 0
-    to_units = multiply(x, 1 / norm.unit)
+    scaled = multiply(x, 1 / norm.scale)
     # The select keeps XLA from joining the two factors, whose product could overflow or underflow.
-    return multiply(jnp.where(zero, x, to_units), 1 / jnp.where(zero, 1, norm.root))
+    return multiply(jnp.where(zero, x, scaled), 1 / jnp.where(zero, 1, norm.root))
 
 
 def _root_tangent(x: jax.Array, dx: jax.Array, norm: Norm) -> jax.Array:
     """The terms whose sum is the tangent of `norm.root`."""
-    return multiply(jnp.real(jnp.conj(normalized(x, norm)) * upcast(dx)), 1 / norm.unit)
+    return multiply(jnp.real(jnp.conj(normalized(x, norm)) * upcast(dx)), 1 / norm.scale)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -140,7 +140,7 @@ def axis_norms(x: jax.Array, axes: tuple[int, ...]) -> Norm:
 def _axis_norms_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Norm, Norm]:
     norm = axis_norms(*primals, axes)
     root = _root_tangent(primals[0], tangents[0], norm).sum(axes, keepdims=True)
-    return norm, Norm(root, jnp.zeros_like(norm.unit))
+    return norm, Norm(root, jnp.zeros_like(norm.scale))
 
 
 def _tiled_row_sums(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -195,10 +195,10 @@ def _leaf_norms(leaves: list[jax.Array]) -> Norm:
 def _leaf_norms_jvp(primals: Any, tangents: Any) -> tuple[Norm, Norm]:
     norms = _leaf_norms(*primals)
     roots = [
-        _root_tangent(x, dx, Norm(root, unit)).sum()
-        for x, dx, root, unit in zip(*primals, *tangents, *norms)
+        _root_tangent(x, dx, Norm(root, scale)).sum()
+        for x, dx, root, scale in zip(*primals, *tangents, *norms)
     ]
-    return norms, Norm(jnp.array(roots, norms.root.dtype), jnp.zeros_like(norms.unit))
+    return norms, Norm(jnp.array(roots, norms.root.dtype), jnp.zeros_like(norms.scale))
 
 
 @jax.jit
@@ -210,8 +210,8 @@ def leaf_norms(leaves: list[jax.Array]) -> Norm:
 @jax.jit
 def total(norms: Norm) -> Norm:
     """The global norm, from the norms of the leaves."""
-    unit = jnp.max(norms.unit, initial=2.0 ** _EXPONENTS[norms.unit.dtype.itemsize][0])
-    return Norm(axis_norms(norms.root * (norms.unit / unit), (0,)).value[0], unit)
+    scale = jnp.max(norms.scale, initial=2.0 ** _EXPONENTS[norms.scale.dtype.itemsize][0])
+    return Norm(axis_norms(norms.root * (norms.scale / scale), (0,)).value[0], scale)
 
 
 def global_norm(leaves: list[jax.Array]) -> Norm:

@@ -74,5 +74,8 @@ def unstack(array: jax.Array) -> list[jax.Array]:
 
 
 def _apart(parts: list[jax.Array]) -> list[jax.Array]:
-    """A GPU would merge all readers of one array into large kernels that are slow to compile."""
+    """Keeps the readers of one array apart.
+
+    A GPU would merge them into large kernels that are slow to compile.
+    """
     return lax.optimization_barrier(parts)

@@ -72,32 +72,34 @@ class _Adam:
             factors[0] = b1 / (1 - b1 ** (ages + 1))
         return jnp.stack(factors, axis=-1)
 
-    def root(self, second: jax.Array, gains: jax.Array) -> jax.Array:
-        square = multiply(second, gains[..., 1])
+    def root(self, second: jax.Array, bias_corrections: jax.Array) -> jax.Array:
+        square = multiply(second, bias_corrections[..., 1])
         if self.eps_root is not None:
             square += jnp.asarray(self.eps_root, square.dtype)
         return safe_sqrt(square)
 
-    def _corrected_mean(self, first: jax.Array, grad: jax.Array, gains: jax.Array) -> jax.Array:
-        mean = multiply(first, gains[..., 0])
-        return mean + multiply(grad, gains[..., 2]) if self.nesterov else mean
+    def _corrected_mean(
+        self, first: jax.Array, grad: jax.Array, bias_corrections: jax.Array
+    ) -> jax.Array:
+        mean = multiply(first, bias_corrections[..., 0])
+        return mean + multiply(grad, bias_corrections[..., 2]) if self.nesterov else mean
 
     def direction(
-        self, first: jax.Array, root: jax.Array, grad: jax.Array, gains: jax.Array
+        self, first: jax.Array, root: jax.Array, grad: jax.Array, bias_corrections: jax.Array
     ) -> jax.Array:
-        mean = self._corrected_mean(first, grad, gains)
+        mean = self._corrected_mean(first, grad, bias_corrections)
         root += jnp.asarray(self.eps, root.dtype)
         root = root if self.eps_is_positive else jnp.where(root == 0, 1, root)
         return _over(mean, root)
 
     def relative_direction(
-        self, first: jax.Array, grad: jax.Array, per_root: jax.Array, gains: jax.Array
+        self, first: jax.Array, grad: jax.Array, per_root: jax.Array, bias_corrections: jax.Array
     ) -> jax.Array:
-        square = gains[..., 1].astype(first.dtype)
+        square = bias_corrections[..., 1].astype(first.dtype)
         if self.eps_root is not None:
             square += multiply(per_root, self.eps_root) * per_root
         root = jnp.sqrt(square) + multiply(per_root, self.eps)
-        return _over(self._corrected_mean(first, grad, gains), root)
+        return _over(self._corrected_mean(first, grad, bias_corrections), root)
 
 
 def scale_by_adam(

@@ -21,20 +21,22 @@ def _abstract(tree: PyTree) -> PyTree:
 
 
 def _copies_of_weights(init: Callable[[PyTree], PyTree], params: PyTree) -> set[str]:
-    """Their first value depends on the weights, whose steps bfloat16 would lose."""
+    """The arrays whose first value depends on the weights. bfloat16 would lose their steps."""
     flow = Flow(init, _abstract(params))
     return {path for path, x in flow.results.items() if flow.inputs_behind(x)}
 
 
 def _stretched(x: jax.Array) -> jax.ShapeDtypeStruct:
-    """Each axis by another factor, so that no two are alike by chance."""
+    """The shapes with each axis stretched by another factor, so that no two are alike by chance."""
     return jax.ShapeDtypeStruct([size * (axis + 2) for axis, size in enumerate(x.shape)], x.dtype)
 
 
 def _shaped_by_chance(
     init: Callable[[PyTree], PyTree], params: PyTree, state: PyTree, paths: Collection[str]
 ) -> set[str]:
-    """A moment's shape follows its parameter's. That of Shampoo's `g @ g.T` only seems to."""
+    """The arrays that only seem to have their parameter's shape, as Shampoo's `g @ g.T` does for a
+    square matrix.
+    """
     others = jax.tree.map(_stretched, params)
     try:
         other_state = by_path(jax.eval_shape(init, others))
@@ -61,14 +63,16 @@ def _steps(new: Value, old: Value) -> list[Value]:
     return [y for x in others for y in _steps(x, old)] if len(others) < len(options) else [new]
 
 
-def _delicate(
+def _sensitive(
     inner: optax.GradientTransformationExtraArgs,
     params: PyTree,
     state: PyTree,
     paths: set[str],
     extra: dict[str, Any],
 ) -> set[str]:
-    """Those of `paths` whose differences matter, going by one traced step.
+    """Those of `paths` that are subtracted from each other, going by one traced step.
+
+    Rounding would ruin the difference.
 
     A centered variance, `nu - mu**2`, can turn negative when both are rounded. An array that
     forgets its old value is a copy, such as L-BFGS subtracts from the next weights or gradient.
@@ -113,24 +117,26 @@ def moments(
         paths -= _copies_of_weights(inner.init, params)
         paths -= _shaped_by_chance(inner.init, params, state, paths)
         for extra in _usual_extra_arguments(params):
-            # It lacks an argument. If all fail, `refuse_delicate` asks again with the real ones.
+            # It lacks an argument. If all fail, `refuse_sensitive` asks again with the real ones.
             with contextlib.suppress(TypeError, ValueError, KeyError):
-                return paths - _delicate(inner, params, state, paths, extra)
+                return paths - _sensitive(inner, params, state, paths, extra)
     return paths
 
 
-def refuse_delicate(
+def refuse_sensitive(
     inner: optax.GradientTransformationExtraArgs,
     params: PyTree,
     state: PyTree,
     compressed: set[str],
     extra: dict[str, Any],
 ) -> None:
-    """For an optimizer whose step `moments` could not trace, for want of its extra arguments."""
+    """Makes the same check at `update`, for an optimizer that `moments` could not trace without its
+    extra arguments.
+    """
     if not extra:
         return
     with quietly():
-        found = sorted(_delicate(inner, params, state, compressed, extra))
+        found = sorted(_sensitive(inner, params, state, compressed, extra))
     if found:
         raise ValueError(
             f"The optimizer inside compress_state takes differences of {found[:3]}, which in "

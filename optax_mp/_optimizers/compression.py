@@ -115,7 +115,7 @@ def compress_state(
         old = replace(state.inner_state, {p: arrays[p].astype(jnp.float32) for p in rounded})
         if is_new:
             compressed = rounded & moments_of(old, weights)
-            compressible.refuse_delicate(inner, weights, old, compressed, extra)
+            compressible.refuse_sensitive(inner, weights, old, compressed, extra)
             known[outline] = rounded, compressed
         # The selection comes after the rounding, so `inner` steps as if each step counted.
         upcast = Step(

@@ -1,4 +1,4 @@
-"""Lion."""
+"""Lion, which steps by the sign of its momentum, with that momentum in any format."""
 
 from typing import Any, NamedTuple
 

@@ -78,7 +78,7 @@ def checked_dtype(accumulator_dtype: Any) -> np.dtype:
 
 
 def _stored_dtype(leaf: jax.Array, dtype: np.dtype) -> np.dtype:
-    """float64 and complex gradients are never cut short."""
+    """The accumulator's dtype for a leaf. float64 and complex gradients are never cut short."""
     computed_in = compute_dtype(leaf.dtype)
     return dtype if computed_in == np.float32 else computed_in
 
@@ -168,7 +168,10 @@ def add(
 
 
 def close_if_due(window: Window, length: int, early: jax.Array, may_step: jax.Array) -> Window:
-    """Closes a window that is full, or `early`. Unless it `may_step`, one with a mean stays due."""
+    """Closes a window that is full, or `early`.
+
+    If the optimizer may not step now, a window that has a mean stays due.
+    """
     calls = jnp.where(early, length, jnp.minimum(window.window_calls, length))
     closes = (calls == length) & (may_step | (window.window_finite == 0))
     return window._replace(window_calls=jnp.where(closes, 0, calls))

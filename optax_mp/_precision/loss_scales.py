@@ -10,7 +10,7 @@ import optax
 from optax_mp._chains import routes
 from optax_mp._chains.enclosing import Surroundings
 from optax_mp._chains.protocol import Result, Step, StepFn, Update
-from optax_mp._core import checks, links
+from optax_mp._core import chain_states, checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import is_traced, multiply, upcast
 from optax_mp._core.fields import unboxed
@@ -76,7 +76,7 @@ def unscale(grads: Leaves, scale: jax.Array, wanted: jax.Array | None = None) ->
 
 
 def without_frozen(grads: Leaves, frozen: Collection[str]) -> Leaves:
-    """With zeros for the gradients that nothing reads, which then can't skip a step."""
+    """The gradients with zeros for those that nothing reads, which then can't cause a skip."""
     return {path: jnp.zeros_like(x) if path in frozen else x for path, x in grads.items()}
 
 
@@ -90,7 +90,7 @@ def _dynamic_in_a_chain(step_fn: StepFn, step: Step) -> Result:
     for each in routes.checked(around):
         leaves = without_frozen(leaves, routes.frozen_after_the_scaler(each, step.extra))
     result = step_fn(step._replace(grads=replace(step.grads, leaves)))
-    if links.skips_exactly(around.state):
+    if chain_states.skips_exactly(around.state):
         return result
     # A chain that the user wrote has the very state of optax's, but tells nobody of an overflow.
     count = result.state.overflows_since_growth
@@ -99,7 +99,7 @@ def _dynamic_in_a_chain(step_fn: StepFn, step: Step) -> Result:
 
 
 def was_unheard(state: DynamicScaleState) -> jax.Array:
-    """Whether it has overflowed where it saw no optimizer that would skip."""
+    """Whether the scaler has overflowed where it saw no optimizer that would skip."""
     return unboxed(state.overflows_since_growth) < 0
 
 

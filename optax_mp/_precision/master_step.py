@@ -13,7 +13,7 @@ import optax
 from optax_mp._chains import protocol, routes
 from optax_mp._chains.enclosing import Surroundings
 from optax_mp._chains.protocol import Norms, Step, typed_like
-from optax_mp._core import checks, links, search
+from optax_mp._core import chain_states, checks, search
 from optax_mp._core.dtypes import is_low_precision, upcast
 from optax_mp._core.fields import as_tree_field
 from optax_mp._core.sharding import placed_like
@@ -96,7 +96,7 @@ def _difference(weight: jax.Array, new_weight: jax.Array, ran: Flag) -> jax.Arra
 
 
 @dataclasses.dataclass
-class _Step:
+class _MasterUpdate:
     """One call of `Masters.update`, as the stages of `step_if`."""
 
     owner: "Masters"
@@ -211,7 +211,7 @@ class Masters(NamedTuple):
 
     def frozen(self, state: MasterState, params: PyTree, extra: dict[str, Any]) -> set[str]:
         """The paths of the gradients on which neither an update nor the new state depends."""
-        if not links.has_stateless_groups(state.inner_state):
+        if not chain_states.has_stateless_groups(state.inner_state):
             return set()
 
         def results(grads: Leaves) -> list[Any]:
@@ -236,7 +236,7 @@ class Masters(NamedTuple):
 
         `gradients` is called inside the step, where XLA fuses the unscaling into the optimizer.
         """
-        step = _Step(self, gradients, extra, state, params)
+        step = _MasterUpdate(self, gradients, extra, state, params)
         stages = Stages(step.move, step.unmoved, step.write, step.unwritten)
         written: _Written = step_if(run, stages, seldom=seldom)
         updates = written.direct_updates | {
@@ -250,7 +250,8 @@ class Masters(NamedTuple):
 
 
 def for_the_branches(updates: PyTree, params: PyTree, around: Surroundings) -> PyTree:
-    """In the gradients' dtypes, under a combinator whose other branch returns zeros like those.
+    """The updates in the gradients' dtypes, if a combinator around the wrapper has another branch
+    that returns zeros like those.
 
     The difference of two 16-bit weights is exact in 16 bits, unless the step halves or doubles the
     weight. If it then misses the rounded master, the master follows the weight.

@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What becomes of one call. One of weight 0 neither counts nor is skipped."""
+    """Whether one call of `update` counts, or is skipped. A call of weight 0 does neither."""
 
     counts: jax.Array
     skipped: jax.Array
@@ -71,8 +71,8 @@ def inspect(
     if weight is not None and axis_name is not None:
         # A mean over no tokens is NaN, and must not make the devices that have some skip.
         norms = norms._replace(root=jnp.where(weight == 0, 0, norms.root))
-    root, unit = total(norms)
-    norm = Norm(multiply(root, reciprocal), unit)
+    root, scale = total(norms)
+    norm = Norm(multiply(root, reciprocal), scale)
     overflow = raised(~jnp.isfinite(norm.value) | raised(found_overflow), axis_name)
     rows = {path: multiply(x, reciprocal) for path, x in rows.items()}
     return Verdict(overflow, norm, _at_fault(grads, jnp.isfinite(norms.root), axis_name), rows)

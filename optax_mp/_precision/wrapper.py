@@ -13,7 +13,7 @@ import optax
 from optax_mp._chains import protocol, routes
 from optax_mp._chains.enclosing import Surroundings
 from optax_mp._chains.protocol import Norms, Step
-from optax_mp._core import checks, links
+from optax_mp._core import chain_states, checks
 from optax_mp._core.checks import Number
 from optax_mp._core.platforms import in_slices
 from optax_mp._core.sharding import varying_like
@@ -61,7 +61,7 @@ class ZeroingState(MixedPrecisionState):
 def _checked_scaler(loss_scale: Any) -> optax.GradientTransformationExtraArgs:
     if hasattr(loss_scale, "init"):
         state = jax.eval_shape(loss_scale.init, ())
-        if kind_of(links.without_injection(state)) in SCALERS:
+        if kind_of(chain_states.without_injection(state)) in SCALERS:
             return loss_scale
     raise TypeError(
         "loss_scale must be what static_loss_scale(...) or dynamic_loss_scale(...) returns, but "
@@ -123,7 +123,7 @@ def _of_this_call(
     # A step that is computed and then dropped gets zeros, so its derivative is no NaN. In slices,
     # that would make a norm inside wait for this one, and cost a pass.
     wanted = None if in_slices.value else run
-    norm = Norm(select(wanted, verdict.norm.root, 0), verdict.norm.unit)
+    norm = Norm(select(wanted, verdict.norm.root, 0), verdict.norm.scale)
     rows = {path: select(wanted, x, 0) for path, x in verdict.row_norms.items()}
     return unscale(grads, scale, wanted), Norms(norm, rows)
 
@@ -238,7 +238,7 @@ class _Wrapper:
         return state
 
     def _overflow_elsewhere(self, around: Surroundings, found: Number | None) -> Any:
-        """As the caller says, or a scaler before the wrapper in its chain."""
+        """Whether the caller reports an overflow, or a scaler earlier in the chain does."""
         if (overflowed := around.required_overflow()) is None:
             return found
         if not self.skip_nonfinite:
@@ -272,7 +272,7 @@ class _Wrapper:
     def _recorded(
         self, state: MixedPrecisionState, verdict: Verdict, call: Call
     ) -> MixedPrecisionState:
-        """With the scale for the next call, and the statistics of this one."""
+        """The state with the scale for the next call, and with the statistics of this one."""
         scale_state = state.scale_state
         if self.scaler is not None:  # given no gradients, it only moves the scale
             step = Step((), scale_state, (), {"found_overflow": verdict.overflow}, call.moves_scale)

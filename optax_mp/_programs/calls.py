@@ -51,8 +51,10 @@ def rebuilt(
 
 
 def _of_some(equation: Equation, operands: Sequence[Any], moving: Moving) -> Callable:
-    """JAX refuses a derivative by an array that the function closed over, and Equinox by one that
-    its rule doesn't expect. So a rule is asked for no more than the caller asks.
+    """The equation as a function of only the operands that are differentiated.
+
+    JAX refuses a derivative by an array that the function closed over, and Equinox by one that its
+    rule doesn't expect. So a rule is asked for no more than the caller asks.
     """
 
     def function(*chosen: Any) -> list[Any]:

@@ -24,7 +24,7 @@ ELEMENTWISE: dict[str, Callable] = {
 
 
 def elementwise(value: Value, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """The primitive of `value`, which is one of `ELEMENTWISE`, on other operands."""
+    """Applies the primitive of `value`, which is one of `ELEMENTWISE`, to other operands."""
     with np.errstate(all="ignore"):
         return np.asarray(ELEMENTWISE[value.name or "copy"](*operands)).astype(value.dtype)
 
@@ -52,7 +52,9 @@ def _computed(value: Value, operands: list[Any]) -> np.ndarray | None:
 
 
 def known(value: Value) -> np.ndarray | None:
-    """Its elements, or None if they depend on an input or on a primitive that isn't listed here."""
+    """The value's elements, or None if they depend on an input or on a primitive that isn't listed
+    here.
+    """
     found: dict[Value, Any] = {}
     for x in in_order([value], lambda x: x.sources):
         if x.constant is not None:

@@ -32,7 +32,9 @@ def devices_along(value: Value, axis: int) -> int:
 
 
 def unseen_devices(value: Value) -> int:
-    """Those of the mesh's Auto axes, over which only the compiler knows how it is sharded."""
+    """The number of devices on the mesh's Auto axes, over which only the compiler knows how the
+    value is sharded.
+    """
     mesh = mesh_of(value)
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
@@ -46,7 +48,7 @@ def devices_of(value: Value) -> int:
 
 
 def bytes_on_a_device(value: Value) -> float:
-    """Zero for a symbolic size, which can't be judged."""
+    """The value's bytes on one device, or zero for a symbolic size, which can't be judged."""
     return value.bytes / devices_of(value) if isinstance(value.size, int) else 0
 
 
@@ -58,12 +60,14 @@ def resident(values: Iterable[Value]) -> float:
 
 
 def seconds_to_multiply(matmul: Node) -> float:
-    operations = jaxprs.sides(matmul.equation).operations
+    operations = jaxprs.dimensions(matmul.equation).operations
     return operations / devices_of(matmul.results[0]) / OPERATIONS_A_SECOND
 
 
 def seconds_to_read(value: Value, gathered: bool = False) -> float:
-    """Each device reads its part or, if it must be `gathered`, gets all of it from the others."""
+    """The time for each device to read its part or, if the value must be `gathered`, to get all of
+    it from the others.
+    """
     if gathered and devices_of(value) > 1:
         return value.bytes / LINK_BYTES_A_SECOND
     return bytes_on_a_device(value) / MEMORY_BYTES_A_SECOND

@@ -135,7 +135,10 @@ class Node:
 
     @property
     def source_line(self) -> str:
-        """Inside one of JAX's own functions, that of its call."""
+        """The user's line that made the node.
+
+        Inside one of JAX's own functions, it is the line of that call.
+        """
         lines = map(jaxprs.source_line, (self.equation, *reversed(self.caller.inlined_in)))
         return next(filter(None, lines), "an unknown line")
 

@@ -52,7 +52,10 @@ def equations(program: Program) -> Sequence[Equation]:
 
 
 def has_effects(program: Program | Equation) -> bool:
-    """A collective under `shard_map` lists its axis as one, but may run twice."""
+    """Whether it has effects.
+
+    A collective under `shard_map` lists its axis as one, but may run twice, so that doesn't count.
+    """
     return any(type(x).__name__ != "NamedAxisEffect" for x in bare(program).effects)
 
 
@@ -65,7 +68,7 @@ def is_literal(atom: Atom) -> bool:
 
 
 def dtype_of(atom: Atom) -> Any:
-    """None for a token."""
+    """The atom's dtype, or None for a token."""
     return getattr(atom.aval, "dtype", None)
 
 
@@ -76,7 +79,7 @@ def variable_of(constant: Any) -> Atom | None:
 
 
 def zeros_like(typed: Any) -> Any:
-    """With the sharding of its `aval`, and the mesh axes along which that varies."""
+    """Zeros with the sharding of the argument's `aval`, and varying along the same mesh axes."""
     return ad.zeros_like_aval(typed.aval)
 
 
@@ -135,7 +138,7 @@ def scopes(equation: Equation) -> tuple[str, ...]:
 
 
 def backward_passes(equation: Equation) -> int:
-    """How many it lies in, within its own program."""
+    """How many backward passes the equation lies in, within its own program."""
     return _name_stack(equation, "Transform").count("transpose")
 
 
@@ -144,12 +147,15 @@ def hide_from_source_lines(folder: str) -> None:
 
 
 def source_line(equation: Equation) -> str:
-    """Such as "/home/me/model.py:12:8 (attention)"."""
+    """The user's line that made the equation, such as "/home/me/model.py:12:8 (attention)"."""
     return source_info_util.summarize(equation.source_info)
 
 
 def on_its_mesh(equation: Equation) -> contextlib.AbstractContextManager:
-    """For tracing a part of a program apart from the rest: under `shard_map`, with its axes."""
+    """A context for tracing a part of a program apart from the rest.
+
+    Under `shard_map` it has the same manual axes.
+    """
     return equation.ctx.manager
 
 
@@ -172,7 +178,7 @@ def in_place_of(equation: Equation, callers: Sequence[Equation] = ()) -> Iterato
 # The shapes of matmuls.
 
 
-class Sides(NamedTuple):
+class Dimensions(NamedTuple):
     """A matmul as `batch` matmuls of a `rows` × `terms` and a `terms` × `columns` matrix."""
 
     batch: int
@@ -193,20 +199,20 @@ def _size_without(atom: Atom, axes: Sequence[int]) -> int:
     return _size(atom, [axis for axis in range(atom.aval.ndim) if axis not in axes])
 
 
-def sides(equation: Equation) -> Sides:
+def dimensions(equation: Equation) -> Dimensions:
     left, right = equation.invars[:2]
     if equation.primitive.name == "conv_general_dilated":
         numbers = equation.params["dimension_numbers"]
         filters, features = numbers.rhs_spec[:1], numbers.out_spec[1:2]
         rows = _size_without(equation.outvars[0], features)
-        return Sides(1, rows, _size_without(right, filters), _size(right, filters))
+        return Dimensions(1, rows, _size_without(right, filters), _size(right, filters))
     if equation.primitive.name == "ragged_dot_general":
         ragged = equation.params["ragged_dot_dimension_numbers"]
         numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
     else:
         numbers, groups = equation.params["dimension_numbers"], ()
     (left_summed, right_summed), (left_batch, right_batch) = numbers
-    return Sides(
+    return Dimensions(
         batch=_size(left, left_batch),
         rows=_size_without(left, [*left_summed, *left_batch]),
         terms=_size(left, left_summed),
@@ -219,7 +225,7 @@ def dimension_numbers(dot: Equation) -> Any:
 
 
 def matmul_dtypes(equation: Equation) -> list[Any]:
-    """Of its two operands, and of its result."""
+    """The dtypes of a matmul's two operands, and of its result."""
     return list(map(dtype_of, (*equation.invars[:2], *equation.outvars)))
 
 
@@ -273,7 +279,9 @@ def inner_programs(equation: Equation) -> Sequence[Program]:
 
 
 def call_kind(equation: Equation) -> str | None:
-    """None unless the equation runs programs that can be entered."""
+    """The kind of call, such as "scan", or None unless the equation runs programs that can be
+    entered.
+    """
     if not is_upgraded(equation):
         return _CALLS.get(equation.primitive.name, [None])[0]
     kind = _UPGRADED.get(type(equation.params["_prim"]).__name__)

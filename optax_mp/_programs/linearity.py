@@ -26,7 +26,7 @@ def _is_linear(value: Value, linear: Collection[Value]) -> bool:
 
 
 def is_linear(call: Call, inputs: Sequence[Value], results: Sequence[Value]) -> bool:
-    """False if that can't be proved. A clip isn't linear, and nor is adding a constant."""
+    """Whether the program is proved linear. A clip isn't linear, and nor is adding a constant."""
     linear, dependent = set(inputs), set(inputs)
     for node in call.nodes:
         if not dependent.isdisjoint(node.operands):

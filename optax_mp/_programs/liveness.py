@@ -17,7 +17,10 @@ def _is_unfused(node: Node) -> bool:
 
 
 def _new_results(node: Node, computed: set[Value]) -> list[Value]:
-    """A loop updates in place what it carries from the program's inputs."""
+    """The results that need memory of their own.
+
+    A loop updates in place what it carries from the program's inputs.
+    """
     if node.kind != "scan":
         return node.results
     constants, count = jaxprs.scan_parts(node.equation)

@@ -36,7 +36,7 @@ def _is_same(new: PyTree, old: PyTree) -> bool:
 
 
 def _in_dtypes_of(new: PyTree, old: PyTree) -> PyTree:
-    """A 16-bit variable was float32 inside the trace."""
+    """Casts changed variables back to their dtypes. A 16-bit variable was float32 in the trace."""
     if not _are_alike(new, old):
         return new
     return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype) if is_inexact(b) else a, new, old)

@@ -18,14 +18,16 @@ FLOAT8_SCALE, FLOAT8_RESULT = "float8 scale", "float8 result"
 
 # While an autocast traces its function: the dtype that it will round to, and the labels of the
 # attentions that it keeps in float32.
-lowered_to = jax.make_user_context(None)
+downcast_to = jax.make_user_context(None)
 kept_attentions = jax.make_user_context(frozenset[str]())
 # And the number of rows that its matmuls would like each side to be a multiple of.
 wanted_multiple = jax.make_user_context(1)
 
 
 def has_open_precision(matmul: Equation) -> bool:
-    """Not if it asks for a precision, or for an algorithm."""
+    """Whether a matmul leaves its precision to us: it asks for neither a precision nor an
+    algorithm.
+    """
     precision = matmul.params["precision"]
     precisions = precision if type(precision) is tuple else [precision]
     usual = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT

@@ -11,7 +11,7 @@ from optax_mp._programs.graph import Call, Node, Value, in_order
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """It runs in place of the nodes whose results it gives."""
+    """A function that runs in place of the nodes whose results it gives."""
 
     operands: Sequence[Value]
     results: Sequence[Value]
@@ -31,7 +31,10 @@ class Schedule:
         return self._makers[node.results[0]] if node.results else node
 
     def _makers_of(self, values: Iterable[Value]) -> list[Any]:
-        """An empty array needs none, so to take it from a large one doesn't keep that alive."""
+        """The tasks that make these values.
+
+        An empty array needs none, so to take it from a large one doesn't keep that alive.
+        """
         return [self._makers[x] for x in values if x in self._makers and 0 not in x.shape]
 
     def _tasks(self, wanted: Sequence[Value]) -> Iterator[Any]:
@@ -89,7 +92,7 @@ def task_of_call(
 
 
 def rewritten(call: Call, tasks_of: Callable[[Call], list[Task]]) -> Schedule | None:
-    """With the tasks for this call and for those inside it. None if there are none."""
+    """A schedule with the tasks for this call and for those inside it, or None if it has none."""
     tasks = tasks_of(call)
     taken = {x for task in tasks for x in task.results}
     for node in (x for x in call.nodes if x.kind in calls.ENTERED and taken.isdisjoint(x.results)):

@@ -67,7 +67,10 @@ class Traced(NamedTuple):
 
 
 def _as_float32(x: Any) -> Any:
-    """Its type keeps the mesh, which tells `blockwise` how many devices share an array."""
+    """The float32 type that stands for a 16-bit array.
+
+    It keeps the mesh, which tells `blockwise` how many devices share the array.
+    """
     return jax.typeof(x).update(dtype=np.dtype(np.float32)) if x.dtype in SIXTEEN_BITS else x
 
 
@@ -81,7 +84,9 @@ def _refuse_16_bit_refs(args: Sequence[PyTree]) -> None:
 
 
 def trace_pure(fn: Callable, args: Sequence[PyTree], upcast: bool = False) -> Traced:
-    """With `upcast`, the program takes float32 for the arrays that have 16 bits.
+    """Traces a function of trees.
+
+    With `upcast`, the program takes float32 for the arrays that have 16 bits.
 
     What is no array stays as it is, like a static argument of `jit`.
     """
@@ -100,7 +105,7 @@ def trace_pure(fn: Callable, args: Sequence[PyTree], upcast: bool = False) -> Tr
 
 
 def _parameter_names(fn: Callable, count: int) -> list[str]:
-    """For the first `count` positional arguments."""
+    """The names of the first `count` positional arguments."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # a builtin, for one

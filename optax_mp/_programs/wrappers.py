@@ -41,7 +41,10 @@ def wrapped(fn: Callable, run: Callable[[Callable, tuple, dict[str, Any]], Any])
 
 
 def wrapper_of(function: Any) -> Wrapper | None:
-    """None unless `wrapped` made it. Another decorator may have copied the record."""
+    """The record of a function that `wrapped` made, or None.
+
+    Another decorator may have copied the record, which doesn't count.
+    """
     record = vars(function).get(_RECORD) if isinstance(function, types.FunctionType) else None
     return record if record is not None and record.function is function else None
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mp._core import checks, links, search
+from optax_mp._core import chain_states, checks, search
+from optax_mp._core.chain_states import bare_scalers
 from optax_mp._core.dtypes import is_inexact, is_traced
 from optax_mp._core.fields import unboxed
-from optax_mp._core.links import bare_scalers
 from optax_mp._core.sharding import on_device
 from optax_mp._core.state_arrays import Kind, Role, in_role, of_kind
 from optax_mp._core.trees import PyTree, path_id
@@ -75,8 +75,11 @@ def _check_masters_were_masters(state: PyTree, params: PyTree) -> None:
 
 
 def _check_overflows_were_skipped(state: PyTree) -> None:
-    """The state of a chain that the user wrote looks as if it skipped."""
-    for scaler in bare_scalers(state) if links.skips_exactly(state) else ():
+    """Raises if an overflow was stepped on.
+
+    The state of a chain that the user wrote looks as if it skipped.
+    """
+    for scaler in bare_scalers(state) if chain_states.skips_exactly(state) else ():
         if (_on_host(scaler.overflows_total) > _on_host(skipped_behind(scaler, state).total)).any():
             raise ValueError(
                 "dynamic_loss_scale has overflowed, but the optimizer after it took the step, as "

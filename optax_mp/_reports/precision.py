@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from optax_mp._autocast import primitives, survey
-from optax_mp._autocast.survey import Survey
+from optax_mp._autocast import matmul_graph, primitives
+from optax_mp._autocast.matmul_graph import MatmulGraph
 from optax_mp._core.tables import Report, Table
 from optax_mp._programs import jaxprs
 from optax_mp._programs.graph import Value
@@ -34,7 +34,7 @@ class Risk(NamedTuple):
     kind: str
 
 
-def _product(found: survey.Matmul) -> Product:
+def _product(found: matmul_graph.Matmul) -> Product:
     equation = found.equation
     left, right, result = (x.name for x in jaxprs.matmul_dtypes(equation))
     kind = jaxprs.MATMULS[jaxprs.name(equation)]
@@ -60,7 +60,7 @@ def _risk(value: Value) -> str | None:
     return operation
 
 
-def _risks(call: Survey) -> Iterator[Risk]:
+def _risks(call: MatmulGraph) -> Iterator[Risk]:
     for node in call.walk():
         results = [x for x in node.results if x.dtype == jnp.float16]
         if results and not node.calls and (kind := _risk(results[0])):
@@ -129,5 +129,5 @@ def precision_report(fn: Callable, *args: Any, **kwargs: Any) -> PrecisionReport
         0.0
     """
     with tracing(fn, args, kwargs, upcast=False) as traced:
-        call = survey.of_function(traced)
+        call = matmul_graph.of_function(traced)
     return PrecisionReport(list(map(_product, call.matmuls)), list(_risks(call)))

@@ -42,7 +42,10 @@ class Choice(NamedTuple):
 
 
 def checkpoints(call: Call) -> Iterator[Node]:
-    """The outermost, as JAX lets no policy reach into another. Those of `blockwise` stay."""
+    """The outermost checkpoints, as JAX lets no policy reach into another.
+
+    Those of `blockwise` are left alone.
+    """
     for node in call.nodes:
         if node.kind == "checkpoint":
             if jaxprs.checkpoint_options(node.equation)["policy"] is not saves_nothing:
@@ -61,7 +64,10 @@ def _reached(call: Call) -> Iterator[Node]:
 
 
 def _is_read_backwards(result: Value, call: Call, layer: Call) -> bool:
-    """Not the last matmul of a layer, if its result is only added to the residual stream."""
+    """Whether the backward pass reads a matmul's result.
+
+    It doesn't read one that is only added to the residual stream.
+    """
 
     def later(x: Value) -> list[Value]:
         return [y for node in call.readers[x] if node.name in _LINEAR for y in node.results]
@@ -72,8 +78,10 @@ def _is_read_backwards(result: Value, call: Call, layer: Call) -> bool:
 
 
 def _makes_scores(matmul: Node) -> bool:
-    """An attention's scores take longer to store and to read than to compute again."""
-    batch, rows, terms, columns = jaxprs.sides(matmul.equation)
+    """Whether a matmul makes an attention's scores, which take longer to store and to read than to
+    compute again.
+    """
+    batch, rows, terms, columns = jaxprs.dimensions(matmul.equation)
     return batch > 1 and min(rows, columns) > terms
 
 
@@ -118,7 +126,9 @@ def _candidates(checkpoint: Node) -> list[Candidate]:
 
 
 def choose(call: Call, max_bytes: float) -> Choice:
-    """The dearest for their bytes first, and of equals the largest, which fills the room best."""
+    """Chooses what to save: the dearest for their bytes first, and of equals the largest, which
+    fills the room best.
+    """
 
     def worth(x: Candidate) -> tuple[float, float]:
         return float(f"{x.seconds / max(x.bytes, 1):.3g}"), x.bytes

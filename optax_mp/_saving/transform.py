@@ -1,4 +1,4 @@
-"""`save_matmuls`."""
+"""`save_matmuls`: it names the chosen results, and adds those names to each checkpoint's policy."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ _SAVED = "saved by save_matmuls"
 
 
 def _policy(checkpoint: Node, saved: list[Candidate]) -> Callable:
-    """It adds to the checkpoint's own, and takes nothing from it."""
+    """A policy that adds to the checkpoint's own, and takes nothing from it."""
     own = jaxprs.checkpoint_options(checkpoint.equation)["policy"]
     names = {_SAVED, FLOAT8_SCALE, *(x.name for x in saved if x.name)}
     saves_kernels = any(x.is_kernel for x in saved)

@@ -14,7 +14,9 @@ from optax_mp._slicing.cuts import Cut
 
 
 def block_count(length: int, least: float, multiple: int = 1, unseen: int = 1) -> int:
-    """About `least` or more. One that divides the rows spares a second program for the rest.
+    """A number of blocks that is about `least` or more.
+
+    One that divides the rows spares a second program for the rest.
 
     A block's rows must be a `multiple`, and had better be one of the `unseen` devices too, and of
     what float8's kernels want.

@@ -11,7 +11,7 @@ from optax_mp._slicing.cuts import Cut
 from optax_mp._slicing.derivatives import InBlocks
 from optax_mp._slicing.piece import Slice
 from optax_mp._slicing.programs import Sliced
-from optax_mp._slicing.rules import RULES, Cuts, Rule
+from optax_mp._slicing.rules import RULES, Cuts, SlicingRule
 
 
 def _functions(node: Node, cut: Cut) -> list[Sliced]:
@@ -34,7 +34,9 @@ def _program_cuts(node: Node, cut: Cut) -> Cuts | None:
 
 
 def _cuts(node: Node, cut: Cut) -> Cuts | None:
-    """It is asked many times for each node, and takes a search or a trace."""
+    """The operands' cuts, remembered: this is asked many times for each node, and takes a search or
+    a trace.
+    """
     if cut not in node.notes:
         cuts = _program_cuts(node, cut)
         if (
@@ -61,7 +63,9 @@ def _run_branch(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> l
 
 
 def _run_checkpoint(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
-    """The whole block is computed again for its derivative anyway."""
+    """Runs a checkpoint's body as it is, since the whole block is computed again for its derivative
+    anyway.
+    """
     return _functions(node, cut)[0](operands, node.notes[cut], rows)
 
 
@@ -72,7 +76,9 @@ def _run_custom(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> l
 
 # These rules slice whole programs by the table, and so join it here.
 _CUSTOM = "call_jaxpr num_consts symbolic_zeros"
-RULES["custom_jvp_call"] = Rule(_cuts, f"{_CUSTOM} jvp_jaxpr_fun", _run_custom)
-RULES["custom_vjp_call"] = Rule(_cuts, f"{_CUSTOM} fwd_jaxpr_thunk bwd out_trees", _run_custom)
-RULES["cond"] = Rule(_cuts, "branches branches_platforms", _run_branch)
-RULES["remat2"] = Rule(_cuts, "jaxpr prevent_cse differentiated policy", _run_checkpoint)
+RULES["custom_jvp_call"] = SlicingRule(_cuts, f"{_CUSTOM} jvp_jaxpr_fun", _run_custom)
+RULES["custom_vjp_call"] = SlicingRule(
+    _cuts, f"{_CUSTOM} fwd_jaxpr_thunk bwd out_trees", _run_custom
+)
+RULES["cond"] = SlicingRule(_cuts, "branches branches_platforms", _run_branch)
+RULES["remat2"] = SlicingRule(_cuts, "jaxpr prevent_cse differentiated policy", _run_checkpoint)

@@ -21,8 +21,8 @@ from optax_mp._slicing.programs import Sliced
 _IN_A_RULE = Site(scopes=("a custom derivative's rule",))
 
 
-class _Rule(NamedTuple):
-    """Its inputs are the operands and then the tangents or the cotangents."""
+class _DerivativeProgram(NamedTuple):
+    """A traced rule. Its inputs are the operands, and then the tangents or the cotangents."""
 
     results: Sliced
     derivatives: Sliced
@@ -56,7 +56,7 @@ class InBlocks(NamedTuple):
             node.notes[moving] = Call(program, None, _IN_A_RULE, jaxprs.program_outside_kernels)
         return node.notes[moving]
 
-    def _rule(self, moving: Moving) -> _Rule | None:
+    def _rule(self, moving: Moving) -> _DerivativeProgram | None:
         call, count = self._graph(moving), len(self.node.results)
         of_results, of_moving = [self.cut] * count, [self.operand_cuts[index] for index in moving]
         results, derivatives = call.outputs[:count], call.outputs[count:]
@@ -69,7 +69,7 @@ class InBlocks(NamedTuple):
             is_linear = linearity.is_linear(call, cotangents, derivatives)
             if not (is_linear and all(map(constants.is_zero, summed))):
                 return None
-        rule = _Rule(
+        rule = _DerivativeProgram(
             Sliced(call, list(map(Slice, results, of_results))),
             Sliced(call, list(map(Slice, derivatives, wanted))),
             [*self.operand_cuts, *varied],
@@ -77,7 +77,7 @@ class InBlocks(NamedTuple):
         return rule if all(x.accepts(rule.given) for x in rule[:2]) else None
 
     def is_sound(self) -> bool:
-        """For a derivative by any of its operands."""
+        """Whether the node may run on blocks, under a derivative by any of its operands."""
         if self.node.caller.site.scopes[:1] == _IN_A_RULE.scopes:
             return True
         first = jaxprs.closed_over(self.node.equation)
@@ -91,7 +91,7 @@ class InBlocks(NamedTuple):
         except Exception:  # it is the user's code, which may refuse an operand or any derivative
             return False
 
-    def _proved(self, moving: Moving) -> _Rule:
+    def _proved(self, moving: Moving) -> _DerivativeProgram:
         if (rule := self._rule(moving)) is None:
             raise TypeError(
                 f"A higher derivative of the function at {self.node.source_line} can't run in "

@@ -35,7 +35,7 @@ def _index_axis(node: Node, cut: Cut) -> int:
 
 
 def _table_axis(node: Node, cut: Cut) -> int:
-    """For a cut along an axis that the result takes from the table."""
+    """The table's axis, for a cut along an axis that the result takes from the table."""
     numbers = node.params["dimension_numbers"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(len(node.operands[0].shape)) if axis not in dropped]
@@ -93,7 +93,9 @@ def picks_one_of_each_row(node: Node, axis: int) -> bool:
 
 
 def run_part(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
-    """By a masked sum, which a mesh can share, and whose derivative is no scatter."""
+    """Looks up within one block by a masked sum, which a mesh can share, and whose derivative is no
+    scatter.
+    """
     table, indices = operands
     component = node.params["dimension_numbers"].start_index_map.index(cut.axis)
     wanted = indices[..., component].reshape(cut.with_axis(table.shape, 1)).astype(rows.dtype)

@@ -15,14 +15,14 @@ class Slice(NamedTuple):
     value: Value
     cut: Cut | None  # None for all of it
 
-    def step(self) -> "Step":
-        """The one that makes it."""
+    def step(self) -> "SliceStep":
+        """The step that makes this slice."""
         assert self.value.node is not None
         assert self.cut is not None
-        return Step(self.value.node, self.cut)
+        return SliceStep(self.value.node, self.cut)
 
 
-class Step(NamedTuple):
+class SliceStep(NamedTuple):
     """A node's work on one block. A `partial` one reduces over its first operand's `cut`."""
 
     node: Node
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     partial: Partial | None = None
 
     def operands(self) -> list[Slice] | None:
-        """None if it can't be done."""
+        """The slices that the step reads, or None if it can't run on a block."""
         if self.partial:
             reads = self.partial.reads(self.node, self.cut)
             return None if reads is None else [Slice(*x) for x in reads]
@@ -47,11 +47,11 @@ class Step(NamedTuple):
             return rule.run(self.node, self.cut, operands, rows)
 
 
-def partial_steps(node: Node, cut: Cut, differentiable: bool) -> Iterator[Step]:
+def partial_steps(node: Node, cut: Cut, differentiable: bool) -> Iterator[SliceStep]:
     """The ways in which each block can give its part of the node's results, the best first."""
     table = partials.DIFFERENTIABLE if differentiable else partials.PLAIN
     ways = table.get(node.name, ()) if rules.is_understood(node) else ()
-    return (Step(node, cut, partial) for partial in ways)
+    return (SliceStep(node, cut, partial) for partial in ways)
 
 
 class Piece:
@@ -61,11 +61,11 @@ class Piece:
         reads: The slices that it doesn't compute.
     """
 
-    def __init__(self, goals: Iterable[Step], computes: Callable[[Slice], bool]) -> None:
-        self._operands: dict[Step, list[Slice]] = {}
+    def __init__(self, goals: Iterable[SliceStep], computes: Callable[[Slice], bool]) -> None:
+        self._operands: dict[SliceStep, list[Slice]] = {}
         reads: dict[Slice, None] = {}
 
-        def needs(step: Step) -> list[Step]:
+        def needs(step: SliceStep) -> list[SliceStep]:
             operands = step.operands()
             assert operands is not None
             self._operands[step], earlier = operands, []
@@ -79,7 +79,7 @@ class Piece:
         self.steps = list(in_order(goals, needs))
         self.reads = list(reads)
 
-    def run(self, read: Mapping[Slice, Any], rows: jax.Array) -> dict[Step, list[Any]]:
+    def run(self, read: Mapping[Slice, Any], rows: jax.Array) -> dict[SliceStep, list[Any]]:
         """Each step's results, for the block with these rows."""
         values, results = dict(read), {}
         for step in self.steps:

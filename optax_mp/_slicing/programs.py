@@ -16,7 +16,8 @@ def _can_be_made(piece: Slice) -> bool:
 
 
 class Sliced:
-    """It slices all that can be sliced, on the way to the slices that are `wanted`.
+    """A program that computes the `wanted` slices, and slices all that can be sliced on the way to
+    them.
 
     Attributes:
         input_cuts: For each input that it reads, by its position: its cut, or None for all of it.

@@ -38,7 +38,7 @@ def _add(a: _Wide, b: _Wide) -> _Wide:
 
 
 def _times(x: jax.Array, factor: int) -> _Wide:
-    """In pieces of 16 bits, as JAX has no 64-bit integers by default."""
+    """A 64-bit product, in pieces of 16 bits, as JAX has no 64-bit integers by default."""
     upper, lower = x >> 16, x & 0xFFFF
     high, middle, low = (
         np.uint32(n) for n in (factor >> 32, factor >> 16 & 0xFFFF, factor & 0xFFFF)

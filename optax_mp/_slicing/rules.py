@@ -21,7 +21,7 @@ def _bind(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[An
     return jaxprs.bind(node.equation, operands)
 
 
-class Rule(NamedTuple):
+class SlicingRule(NamedTuple):
     cuts: Callable[[Node, Cut], Cuts | None]  # from the results' cut; None if that can't be made
     # The primitive's parameters that it knows. A node with any other is left whole.
     understands: str = ""
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 
 
 def _with_shape(name: str) -> Callable:
-    """For a primitive whose argument `name` is its result's shape."""
+    """The rule for a primitive whose argument `name` is its result's shape."""
 
     def run(node: Node, cut: Cut, operands: list[Any], rows: jax.Array) -> list[Any]:
         shape = cut.block_shape(node.results[0].shape, len(rows))
@@ -87,7 +87,7 @@ def _reduction(node: Node, cut: Cut) -> Cuts:
 
 
 def _across(axes_of: Callable[[Node], Sequence[int]]) -> Callable:
-    """For a primitive that works along some axes, and keeps the others as they are."""
+    """The rule for a primitive that works along some axes, and keeps the others as they are."""
 
     def cuts(node: Node, cut: Cut) -> Cuts | None:
         rank = len(node.results[0].shape)
@@ -98,12 +98,12 @@ def _across(axes_of: Callable[[Node], Sequence[int]]) -> Callable:
     return cuts
 
 
-def _along(name: str, others: str = "") -> Rule:
-    return Rule(_across(lambda node: [node.params[name]]), f"{name} {others}")
+def _along(name: str, others: str = "") -> SlicingRule:
+    return SlicingRule(_across(lambda node: [node.params[name]]), f"{name} {others}")
 
 
 def _concatenate(node: Node, cut: Cut) -> Cuts | None:
-    """`jnp.roll` may give it an empty operand."""
+    """The rule for `concatenate`. `jnp.roll` may give it an empty operand."""
     is_across = cut.axis != node.params["dimension"]
     return [cut if x.size else None for x in node.operands] if is_across else None
 
@@ -117,7 +117,7 @@ def _tiled_axes(node: Node) -> list[int]:
 
 
 def _collective(node: Node, cut: Cut) -> Cuts | None:
-    """Under `vmap` it may also sum over an axis of the array."""
+    """The rule for a collective. Under `vmap` it may also sum over an axis of the array."""
     is_named = not any(isinstance(axis, int) for axis in node.params["axes"])
     return _elementwise(node, cut) if is_named else None
 
@@ -169,7 +169,9 @@ def _update_slice(node: Node, cut: Cut) -> Cuts | None:
 
 
 def _scatter(node: Node, cut: Cut) -> Cuts | None:
-    """Along an axis that each update covers whole, as in `x.at[..., -8:].set(y)`."""
+    """A scatter can be cut along an axis that each update covers whole, as in `x.at[...,
+    -8:].set(y)`.
+    """
     numbers, (old, _, new) = node.params["dimension_numbers"], node.operands
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     if cut.axis in (*dropped, *numbers.scatter_dims_to_operand_dims):
@@ -233,41 +235,44 @@ _CUMULATIVE = "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"
 _OF_INDEXING = "dimension_numbers indices_are_sorted unique_indices mode out_sharding"
 _OF_SCAN = "jaxpr length reverse unroll num_consts num_carry ft_in ft_out"
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(ELEMENTWISE, Rule(_elementwise, _OF_ELEMENTWISE)),
-    **dict.fromkeys(_COLLECTIVES, Rule(_collective, "axes axis_index_groups")),
-    **dict.fromkeys(_REDUCTIONS, Rule(_reduction, "axes out_sharding")),
-    **dict.fromkeys(["argmax", "argmin"], Rule(_reduction, "axes index_dtype")),
-    "reduce": Rule(_reduction, "computation jaxpr dimensions"),
+RULES: dict[str, SlicingRule] = {
+    **dict.fromkeys(ELEMENTWISE, SlicingRule(_elementwise, _OF_ELEMENTWISE)),
+    **dict.fromkeys(_COLLECTIVES, SlicingRule(_collective, "axes axis_index_groups")),
+    **dict.fromkeys(_REDUCTIONS, SlicingRule(_reduction, "axes out_sharding")),
+    **dict.fromkeys(["argmax", "argmin"], SlicingRule(_reduction, "axes index_dtype")),
+    "reduce": SlicingRule(_reduction, "computation jaxpr dimensions"),
     **dict.fromkeys(_CUMULATIVE, _along("axis", "reverse")),
     "split": _along("axis", "sizes"),
     "top_k": _along("axis", "k is_stable"),
     "sort": _along("dimension", "is_stable num_keys"),
-    "concatenate": Rule(_concatenate, "dimension", _run_concatenate),
-    "rev": Rule(_across(lambda node: node.params["dimensions"]), "dimensions"),
-    "tile": Rule(_across(_tiled_axes), "reps"),
-    "stack": Rule(_stack, "axis"),
-    "unstack": Rule(_unstack, "axis"),
-    "pad": Rule(_across(_padded_axes), "padding_config"),
-    "broadcast_in_dim": Rule(
+    "concatenate": SlicingRule(_concatenate, "dimension", _run_concatenate),
+    "rev": SlicingRule(_across(lambda node: node.params["dimensions"]), "dimensions"),
+    "tile": SlicingRule(_across(_tiled_axes), "reps"),
+    "stack": SlicingRule(_stack, "axis"),
+    "unstack": SlicingRule(_unstack, "axis"),
+    "pad": SlicingRule(_across(_padded_axes), "padding_config"),
+    "broadcast_in_dim": SlicingRule(
         _broadcast, "shape broadcast_dimensions sharding", _with_shape("shape")
     ),
-    "reshape": Rule(_reshape, "new_sizes dimensions sharding", _with_shape("new_sizes")),
-    "squeeze": Rule(_reshape, "dimensions"),
-    "transpose": Rule(_transpose, "permutation"),
-    "slice": Rule(_slice, "start_indices limit_indices strides", _run_slice),
-    "dynamic_slice": Rule(_dynamic_slice, "slice_sizes", _with_shape("slice_sizes")),
-    "dynamic_update_slice": Rule(_update_slice),
-    "gather": Rule(lookups.cuts, f"{_OF_INDEXING} slice_sizes fill_value", lookups.run),
+    "reshape": SlicingRule(_reshape, "new_sizes dimensions sharding", _with_shape("new_sizes")),
+    "squeeze": SlicingRule(_reshape, "dimensions"),
+    "transpose": SlicingRule(_transpose, "permutation"),
+    "slice": SlicingRule(_slice, "start_indices limit_indices strides", _run_slice),
+    "dynamic_slice": SlicingRule(_dynamic_slice, "slice_sizes", _with_shape("slice_sizes")),
+    "dynamic_update_slice": SlicingRule(_update_slice),
+    "gather": SlicingRule(lookups.cuts, f"{_OF_INDEXING} slice_sizes fill_value", lookups.run),
     **dict.fromkeys(
-        ["scatter", "scatter-add"], Rule(_scatter, f"{_OF_INDEXING} update_jaxpr update_consts")
+        ["scatter", "scatter-add"],
+        SlicingRule(_scatter, f"{_OF_INDEXING} update_jaxpr update_consts"),
     ),
-    "dot_general": Rule(_matmul, "dimension_numbers precision preferred_element_type out_sharding"),
-    "iota": Rule(lambda node, cut: [], "dtype shape dimension sharding", _run_iota),
-    "random_bits": Rule(
+    "dot_general": SlicingRule(
+        _matmul, "dimension_numbers precision preferred_element_type out_sharding"
+    ),
+    "iota": SlicingRule(lambda node, cut: [], "dtype shape dimension sharding", _run_iota),
+    "random_bits": SlicingRule(
         random_bits.cuts, "bit_width shape num_streams out_sharding", random_bits.run
     ),
-    "scan": Rule(_map, _OF_SCAN, _run_map),
+    "scan": SlicingRule(_map, _OF_SCAN, _run_map),
 }
 
 

@@ -1,1 +1,3 @@
-"""Readers and writers of a whole optimizer state."""
+"""The public functions that read or write a whole optimizer state, such as `stats`, `master_params`
+and `carry_over`.
+"""

@@ -120,7 +120,7 @@ class _Carrier:
         return _refilled(substate, adapter(substate).from_plain(self.weights, Plain(steps, leaves)))
 
     def own_arrays(self, substate: Any) -> dict[str, Any]:
-        """By path, without those of the substates inside it."""
+        """A substate's arrays by path, without those of the substates inside it."""
         own = jax.tree.map(
             lambda x: None if self.is_substate(x) else x,
             substate._asdict(),
@@ -155,7 +155,7 @@ class _Carrier:
         return with_scalars and self.same_tree
 
     def warn_if_lost(self, old_substate: Any) -> None:
-        """For an old substate that no new one continues."""
+        """Warns of an old substate that no new one continues."""
         held = classify_arrays(old_substate, self.old_weights)
         arrays = [x for x in self.own_arrays(old_substate).values() if id(x) in held]
         if any(held[id(x)].role is Role.MOMENT and x.any() for x in arrays):

@@ -64,7 +64,7 @@ def _may_be_adamax(state: optax.ScaleByAdamState) -> bool:
 def check_meaning(old: Any, new: Any, links_of_new: int) -> None:
     """Raises unless it is known that `new` means by its moments what `old` does.
 
-    The way from our Adam to `optax.adamw`, which has three links, needs no confirming.
+    The way from our Adam to `optax.adamw`, which has three transformations, needs no confirming.
     """
     old_is_optax, new_is_optax = (isinstance(x, optax.ScaleByAdamState) for x in (old, new))
     if old_is_optax and not new_is_optax and _may_be_adamax(old):
@@ -84,7 +84,9 @@ def check_meaning(old: Any, new: Any, links_of_new: int) -> None:
 
 
 def has_one_count(state: Any) -> bool:
-    """Whether it is another of optax's kin of Adam, with one bias correction for all leaves."""
+    """Whether it is one of optax's relatives of Adam, which have one bias correction for all
+    leaves.
+    """
     is_of_optax = type(state).__module__.startswith("optax.") and adapter(state) is state
     return is_of_optax and {"count", "mu", "nu"} <= set(state._fields)
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._clipping.limits import ClipState
-from optax_mp._core import links, search
+from optax_mp._core import chain_states, search
+from optax_mp._core.chain_states import bare_scalers
 from optax_mp._core.dtypes import is_traced
 from optax_mp._core.fields import unboxed
-from optax_mp._core.links import bare_scalers
 from optax_mp._core.sharding import on_device
 from optax_mp._core.trees import PyTree, by_path
 from optax_mp._core.updates import select
@@ -87,11 +87,11 @@ def skipped_behind(scaler: DynamicScaleState, state: PyTree) -> Skips:
     """The steps that were really left out, where a bare scaler may have gone unheard."""
     overflows = _skips_of(scaler)
     each = [Skips(*map(jnp.zeros_like, overflows))]
-    if links.skips_exactly(state):
+    if chain_states.skips_exactly(state):
         each.append(Skips(*select(~was_unheard(scaler), overflows, each[0])))
         each += _skips_of_wrappers(state)
     # optax's optimizers step on zeros, unless `apply_if_finite` sees NaN.
-    last = (links.after_the_scaler(links.of_chain(state)) or [None])[-1]
+    last = (chain_states.after_the_scaler(chain_states.of_chain(state)) or [None])[-1]
     if isinstance(last, optax.ApplyIfFiniteState):
         each.append(_skips_of_guard(last))
     return _greatest(each)
@@ -110,7 +110,10 @@ def _mean_norm(window: Window) -> jax.Array:
 
 
 def _steps(state: PyTree) -> jax.Array | None:
-    """A count outside the wrapper would count skipped steps and micro-batches too."""
+    """The optimizer's own count of its steps.
+
+    A count outside the wrapper would include skipped steps and micro-batches.
+    """
     found: list[jax.Array] = []
     for _, record in search.walk(search.find(state, MasterState) or state):
         names = (name for kind, name in _COUNTS if isinstance(record, kind))
@@ -180,7 +183,10 @@ def stats(state: Any) -> dict[str, jax.Array]:
 def _clipped(
     clippers: list[ClipState], wrappers: list[MixedPrecisionState], counts: Skips | None
 ) -> jax.Array:
-    """A clipper inside a wrapper that didn't step still shows what it did on an earlier call."""
+    """Whether the last call clipped.
+
+    A clipper inside a wrapper that didn't step still shows an earlier call, and is left out.
+    """
     counted = {id(x): True if counts is None else ~counts.last for x in clippers}
     for wrapper in wrappers:
         counted |= {id(x): _stepped(wrapper) for x in search.find(wrapper, ClipState)}

@@ -34,7 +34,9 @@ def _refuse_objects(tree: PyTree) -> None:
 
 
 def refuse_nnx_statistics(params: PyTree) -> None:
-    """The optimizer would decay a batch statistic, and a random stream would never move."""
+    """Refuses other NNX variables among the weights: the optimizer would decay a batch statistic,
+    and a random stream would never move.
+    """
     for path, x in jax.tree.leaves_with_path(params, is_leaf=nnx.is_variable):
         if nnx.is_variable(x) and not isinstance(x, nnx.imported().Param):
             name = jax.tree_util.keystr(path, simple=True, separator="/")
@@ -59,7 +61,10 @@ def _context() -> _Context:
 
 
 def _are_arrays(tree: PyTree) -> list[bool]:
-    """A number is an array, as for `jit`, but in an Equinox model it is a setting."""
+    """Whether each leaf counts as an array.
+
+    A number does, as for `jit`, but in an Equinox model it is a setting.
+    """
     found: list[bool] = []
     for node in jax.tree.leaves(tree, is_leaf=equinox.is_model):
         if equinox.is_model(node):
@@ -79,7 +84,10 @@ def _type(shape: tuple, dtype: Any, is_weak: bool, sharding: Any) -> jax.ShapeDt
 
 
 def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """What has no place of its own yet, such as a fresh count, will lie on all devices."""
+    """The arrays' shapes, dtypes and shardings.
+
+    What has no place yet, such as a fresh count, will lie on all devices.
+    """
     shardings = [
         getattr(x, "sharding", None) if getattr(x, "committed", True) else None for x in arrays
     ]
@@ -97,7 +105,11 @@ def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 
 class Signature(NamedTuple):
-    """Of `Arguments`. The first `carried` arrays, the weights and the state, are donated."""
+    """All that a plan depends on.
+
+    Of the arrays in the `Arguments`, the first `carried` are the weights and the state, which are
+    donated.
+    """
 
     loop: Loop
     structure: Any
@@ -118,7 +130,7 @@ class Signature(NamedTuple):
 
     @property
     def resident_bytes(self) -> int:
-        """Of the weights and the state, on one device."""
+        """The bytes of the weights and the state, on one device."""
         return sum(map(bytes_on_a_device, self.types[: self.carried]))
 
     @property
@@ -127,7 +139,10 @@ class Signature(NamedTuple):
 
     @property
     def target(self) -> Target:
-        """The batch is taken to be the last argument that is cut along its first axis."""
+        """The platform and the batch's mesh axes.
+
+        The batch is taken to be the last argument that is cut along its first axis.
+        """
         batch = self.types[self.carried + self.of_the_model :]
         specs = (getattr(x.sharding, "spec", ()) for x in reversed(batch))
         axes = next((x[0] for x in specs if x and x[0]), ())

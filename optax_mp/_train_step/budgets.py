@@ -49,7 +49,7 @@ def _usable(pool: Pool, signature: Signature, arrays: Sequence[Any]) -> float:
 
 
 class Budget(NamedTuple):
-    """For each device.
+    """The memory that a step may take on each device.
 
     Attributes:
         pool: The pool that sets `bytes`, if it is not `max_memory` that does.
@@ -123,9 +123,11 @@ class Budget(NamedTuple):
         return remedy
 
     def refusal(self, signature: Signature, peak: float | None) -> ValueError:
-        """`peak` is the smallest of any form, or None if weights and state alone are too large.
+        """The error for a step that doesn't fit.
 
-        It is infinite if the compiler has refused all forms.
+        `peak` is the least of any strategy, or None if weights and state alone are too large.
+
+        It is infinite if the compiler has refused all strategies.
         """
         resident = size(signature.resident_bytes)
         if peak == math.inf:

@@ -9,7 +9,7 @@ TraceUpdate = Callable[[Collection[str]], str]
 
 
 def _open_parameters(loss: Callable, positional: int) -> set[str]:
-    """Those that the weights and the batch leave for keywords."""
+    """The loss's parameters that the weights and the batch leave for keywords."""
     try:
         parameters = list(inspect.signature(loss).parameters.values())
     except (TypeError, ValueError):  # a builtin, for one
@@ -28,7 +28,9 @@ def for_the_loss(
     trace_update: TraceUpdate,
     harmless: Collection[str],
 ) -> tuple[str, ...]:
-    """Those that the loss names. Raises if the optimizer reads one of them, or not all the others.
+    """The keywords that the loss names.
+
+    It raises if the optimizer reads one of them, or doesn't read all the others.
 
     optax's transformations accept any keyword, so only a trace tells which they read. The
     `harmless` ones mean something to the optimizer even where they change nothing.

@@ -1,7 +1,7 @@
 """The calls that a step takes: trees, a Flax `TrainState`, or an NNX model and its optimizer.
 
 Each kind of loop takes its arguments apart into the same `Arguments`, and puts the step's results
-back in the form that its user expects. All else in this folder knows only the `Arguments`.
+back in the strategy that its user expects. All else in this folder knows only the `Arguments`.
 """
 
 import dataclasses

@@ -32,7 +32,7 @@ class Pool(NamedTuple):
 
     @classmethod
     def of(cls, device: jax.Device) -> "Pool | None":
-        """None for a CPU, and for an allocator that keeps no statistics."""
+        """The device's pool, or None for a CPU and for an allocator that keeps no statistics."""
         stats = device.memory_stats() or {}
         if not (limit := stats.get("bytes_limit")):
             return None
@@ -73,7 +73,7 @@ def pinned_remedy(needed: float, free: float) -> str:
 
 
 def bytes_to_transfer(arrays: Sequence[Any], types: Sequence[jax.ShapeDtypeStruct]) -> int:
-    """Of the arguments that are not yet on each of their devices."""
+    """The bytes of the arguments that are not yet on each of their devices."""
 
     def is_there(x: Any, typed: jax.ShapeDtypeStruct) -> bool:
         return isinstance(x, jax.Array) and (x.committed or typed.sharding.num_devices == 1)
@@ -146,6 +146,8 @@ class Guard:
 
 
 def wait_for_running_work() -> None:
-    """Its buffers, and arrays that only a cycle keeps alive, still count as in use."""
+    """Waits and collects garbage, as running work's buffers and arrays in a cycle still count as in
+    use.
+    """
     gc.collect()
     jax.block_until_ready(jax.live_arrays())

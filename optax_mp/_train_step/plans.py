@@ -8,8 +8,8 @@ import jax
 
 from optax_mp._core.tables import Report, Table
 from optax_mp._saving.choosing import Choice
-from optax_mp._train_step.forms import Remedies
 from optax_mp._train_step.memory import size
+from optax_mp._train_step.strategies import Remedies
 
 
 def named(remedies: Remedies) -> str:
@@ -36,14 +36,14 @@ def recomputed(choice: Choice | None, has_checkpoints: bool) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class StepPlan(Report):
-    """The form that a step takes. Bytes are for each device.
+    """The strategy that a step takes. Bytes are for each device.
 
     Attributes:
         remedies: Some of "checkpoint", "blockwise", "offload" and "step_in_backward".
         peak_bytes: The compiled peak, with the weights and the state.
         resident_bytes: The weights and the state.
         max_bytes: The budget.
-        tried: The compiled peak of each form that was compiled, by its remedies. It is infinite for
+        tried: The peak of each strategy that was compiled, by its remedies. It is infinite for
             one that the compiler refused, or that needs more than the host's pinned pool.
         code: Makes the same step by hand, from `loss` and `tx`.
         recomputed: Says what the backward pass computes again, if the loss has checkpoints.

@@ -1,4 +1,7 @@
-"""Climbing the ladder of forms: an estimate says which are worth compiling."""
+"""Finding the fastest strategy that fits.
+
+A cheap estimate says which candidates are worth compiling.
+"""
 
 import functools
 import math
@@ -16,10 +19,10 @@ from optax_mp._saving.choosing import Choice
 from optax_mp._train_step import budgets, checkpoints, memory, plans
 from optax_mp._train_step.arguments import Signature
 from optax_mp._train_step.budgets import Budget
-from optax_mp._train_step.forms import Form, Forms, Remedies, has_large_matmuls
 from optax_mp._train_step.plans import StepPlan, named
+from optax_mp._train_step.strategies import Remedies, StepBuilder, Strategy, has_large_matmuls
 
-_SAFETY = 0.9  # no form that fits may be passed over, so the estimate must stay low
+_SAFETY = 0.9  # no strategy that fits may be passed over, so the estimate must stay low
 _LEAST_SEEN = 1 / 3  # of what a remedy saves, the estimate sees at least this part
 _TRIES_TO_SAVE = 3
 _SMALLER_BLOCKS, _SMALLEST_BLOCK = 8, 2**14
@@ -31,40 +34,50 @@ class Chosen(NamedTuple):
 
 
 class _Compiled(NamedTuple):
-    form: Form
+    strategy: Strategy
     program: jax.stages.Compiled | None  # None if the compiler or the pinned pool refuses it
     peak: float
 
 
 class Search:
-    """`earlier_peak` is the least that a search with larger blocks has found."""
+    """One search, for one size of block.
+
+    `earlier_peak` is the least that a search with larger blocks has found.
+    """
 
     def __init__(
-        self, forms: Forms, signature: Signature, budget: Budget, earlier_peak: float = math.inf
+        self,
+        builder: StepBuilder,
+        signature: Signature,
+        budget: Budget,
+        earlier_peak: float = math.inf,
     ) -> None:
         self._earlier_peak = earlier_peak
-        self._forms, self._signature, self._budget = forms, signature, budget
+        self._builder, self._signature, self._budget = builder, signature, budget
         self._progress = Progress("train_step")
-        self._warnings: dict[Form, list[str]] = {}
-        self._choices: dict[Form, Choice] = {}
+        self._warnings: dict[Strategy, list[str]] = {}
+        self._choices: dict[Strategy, Choice] = {}
         self._peaks: dict[Remedies, float] = {}  # with nothing more saved
-        self._beyond_the_pinned_pool: list[float] = []  # what forms need that fit the device
+        self._beyond_the_pinned_pool: list[float] = []  # what strategies need that fit the device
         self._has_checkpoints = False
         self._traced = functools.cache(self._trace)
         self._estimate = functools.cache(self._estimated)
 
     def _may_save(self, remedies: Remedies) -> bool:
-        """Whoever needs the slower remedies has no memory to spare."""
+        """Whether to spend spare memory on saved matmuls.
+
+        A step that needs the slower remedies has none to spare.
+        """
         is_checkpointed = self._has_checkpoints or "checkpoint" in remedies
         has_a_limit = self._budget.bytes < math.inf
         return is_checkpointed and has_a_limit and {"checkpoint", "blockwise"}.issuperset(remedies)
 
-    def _least(self, remedies: Remedies) -> Form:
-        return Form(remedies, 0 if self._may_save(remedies) else None)
+    def _least(self, remedies: Remedies) -> Strategy:
+        return Strategy(remedies, 0 if self._may_save(remedies) else None)
 
-    def _trace(self, form: Form) -> Any:
+    def _trace(self, strategy: Strategy) -> Any:
         signature = self._signature
-        step = self._forms.step(form, functools.partial(self._choices.__setitem__, form))
+        step = self._builder.step(strategy, functools.partial(self._choices.__setitem__, strategy))
         carried, others = signature.types[: signature.carried], signature.types[signature.carried :]
 
         def flat(carried: tuple, others: tuple) -> tuple:
@@ -79,11 +92,11 @@ class Search:
             of_the_model = (path for path, x in by_path(given.model_state).items() if is_array(x))
             return results, tuple(map(changes.get, of_the_model)), value
 
-        self._progress.show(f"tracing {named(form.remedies)}")
+        self._progress.show(f"tracing {named(strategy.remedies)}")
         returned = carried, others[: signature.of_the_model]
         placed = *(tuple(x.sharding for x in each) for each in returned), None
-        with quietly() as self._warnings[form]:
-            options = self._forms.compiler_options(form)
+        with quietly() as self._warnings[strategy]:
+            options = self._builder.compiler_options(strategy)
             jitted = jax.jit(flat, donate_argnums=0, out_shardings=placed, compiler_options=options)
             return jitted.trace(carried, others)
 
@@ -98,9 +111,9 @@ class Search:
             estimate <= self._estimate(x) - _LEAST_SEEN * excess for x, excess in shortfalls.items()
         )
 
-    def _compiled(self, form: Form) -> _Compiled:
-        traced, program, peak, pinned = self._traced(form), None, math.inf, 0.0
-        self._progress.show(f"compiling {named(form.remedies)}")
+    def _compiled(self, strategy: Strategy) -> _Compiled:
+        traced, program, peak, pinned = self._traced(strategy), None, math.inf, 0.0
+        self._progress.show(f"compiling {named(strategy.remedies)}")
         try:
             program = traced.lower().compile()
             peak, pinned = costs.peak_bytes(program), memory.Needs.of(program).pinned
@@ -111,28 +124,33 @@ class Search:
         if pinned > self._budget.pinned_bytes:
             self._beyond_the_pinned_pool += [pinned] * (peak <= self._budget.bytes)
             peak = math.inf
-        return _Compiled(form, program if peak < math.inf else None, peak)
+        return _Compiled(strategy, program if peak < math.inf else None, peak)
 
     def _saving_all(self, remedies: Remedies) -> _Compiled | None:
-        """Where there seems to be room for all, that is compiled first, and mostly alone."""
+        """The step that saves every matmul, if that fits.
+
+        Where there seems to be room, it is compiled first, and mostly alone.
+        """
         self._traced(least := self._least(remedies))
         added = sum(x.bytes for x in self._choices[least].recomputed)
         if not added or self._estimate(remedies) + added > self._budget.bytes_for_speed:
             return None
-        found = self._compiled(Form(remedies, math.inf))
+        found = self._compiled(Strategy(remedies, math.inf))
         return found if found.peak <= self._budget.bytes_for_speed else None
 
     def _saving_some(self, least: _Compiled) -> _Compiled:
-        limit, candidates = self._budget.bytes_for_speed, self._choices[least.form].recomputed
+        limit, candidates = self._budget.bytes_for_speed, self._choices[least.strategy].recomputed
         room = limit - least.peak
         for _ in range(_TRIES_TO_SAVE):
             if all(x.bytes > room for x in candidates):
                 break
-            found = self._compiled(form := least.form._replace(saved_bytes=math.floor(room)))
+            found = self._compiled(
+                strategy := least.strategy._replace(saved_bytes=math.floor(room))
+            )
             if found.peak <= limit:
                 return found
             # The compiler may have kept a second copy of what was saved, or a wider one.
-            added = self._choices[form].added_bytes
+            added = self._choices[strategy].added_bytes
             room = max(added - (found.peak - limit), added / 2)
         return least
 
@@ -148,41 +166,43 @@ class Search:
 
     def _loss(self) -> Call:
         params, _, of_the_model, batch, keywords = self._signature.tree(self._signature.types)
-        own = {name: keywords[name] for name in self._forms.loss_keywords}
+        own = {name: keywords[name] for name in self._builder.loss_keywords}
         loop = self._signature.loop
-        loss = loop.loss(self._forms.loss, self._forms.has_aux)
+        loss = loop.loss(self._builder.loss, self._builder.has_aux)
         args = (params, of_the_model, *batch) if loop.is_mutable else (params, *batch)
         with quietly(), tracing(loss, args, own, upcast=True) as traced:
             return Call(traced.program)
 
-    def _pruned(self, found: _Compiled, ladder: list[Remedies]) -> _Compiled:
-        """Without each remedy that the compiler shows to be needless, the slowest first."""
-        for name in reversed(found.form.remedies):
-            fewer = tuple(x for x in found.form.remedies if x != name)
-            is_open = fewer in ladder and fewer not in self._peaks
+    def _pruned(self, found: _Compiled, candidates: list[Remedies]) -> _Compiled:
+        """The step without each remedy that the compiler shows to be needless, trying the slowest
+        first.
+        """
+        for name in reversed(found.strategy.remedies):
+            fewer = tuple(x for x in found.strategy.remedies if x != name)
+            is_open = fewer in candidates and fewer not in self._peaks
             if is_open and self._estimate(fewer) <= self._budget.bytes:
                 found = self._fitting(fewer) or found
         return found
 
-    def _first_that_fits(self, ladder: list[Remedies]) -> _Compiled | None:
-        for remedies in filter(self._may_fit, ladder):
+    def _first_that_fits(self, candidates: list[Remedies]) -> _Compiled | None:
+        for remedies in filter(self._may_fit, candidates):
             if found := self._fitting(remedies):
                 return found
         # The estimate may have been wrong, and the error needs a figure.
-        for remedies in dict.fromkeys([min(ladder, key=self._estimate), ladder[-1]]):
+        for remedies in dict.fromkeys([min(candidates, key=self._estimate), candidates[-1]]):
             if remedies not in self._peaks and (found := self._fitting(remedies)):
-                return self._pruned(found, ladder)
+                return self._pruned(found, candidates)
         return None
 
     def _with_smaller_blocks(self, loss: Call) -> "Search | None":
         """A search that may succeed where this one has failed."""
-        forms = self._forms._replace(max_bytes=self._forms.max_bytes // _SMALLER_BLOCKS)
+        builder = self._builder._replace(block_bytes=self._builder.block_bytes // _SMALLER_BLOCKS)
         least = min(self._peaks.values())
-        has_helped = least < self._earlier_peak - self._forms.max_bytes
-        has_blocks = any("blockwise" in x for x in forms.ladder(loss, has_a_host=False))
-        if forms.max_bytes < _SMALLEST_BLOCK or not (has_helped and has_blocks):
+        has_helped = least < self._earlier_peak - self._builder.block_bytes
+        has_blocks = any("blockwise" in x for x in builder.candidates(loss, has_a_host=False))
+        if builder.block_bytes < _SMALLEST_BLOCK or not (has_helped and has_blocks):
             return None
-        return Search(forms, self._signature, self._budget, least)
+        return Search(builder, self._signature, self._budget, least)
 
     def _refuse(self) -> NoReturn:
         if needs := self._beyond_the_pinned_pool:
@@ -197,29 +217,30 @@ class Search:
         with self._progress:
             loss = self._loss()
             self._has_checkpoints = any(x.kind == "checkpoint" for x in loss.walk())
-            self._forms = self._forms._replace(
+            self._builder = self._builder._replace(
                 is_for_a_gpu=signature.target.platform == "gpu",
                 has_large_matmuls=has_large_matmuls(loss),
             )
             self._traced(self._least(()))  # a user's mistakes show best in the plain step
             has_a_host = all(x.platform != "cpu" for x in signature.devices)
-            found = self._first_that_fits(self._forms.ladder(loss, has_a_host))
+            found = self._first_that_fits(self._builder.candidates(loss, has_a_host))
         if found is None:
             smaller = self._with_smaller_blocks(loss)
             return smaller.run() if smaller else self._refuse()
-        form, program, peak = found
+        strategy, program, peak = found
         assert program is not None
-        for message in dict.fromkeys(self._warnings[form]):
+        for message in dict.fromkeys(self._warnings[strategy]):
             warn(message)
         plan = StepPlan(
-            remedies=form.remedies,
+            remedies=strategy.remedies,
             peak_bytes=int(peak),
             resident_bytes=signature.resident_bytes,
             max_bytes=limit,
-            tried=self._peaks | {form.remedies: peak},
-            code=self._forms.code(form, checkpoints.places(loss)),
+            tried=self._peaks | {strategy.remedies: peak},
+            code=self._builder.code(strategy, checkpoints.places(loss)),
             recomputed=plans.recomputed(
-                self._choices.get(form), self._has_checkpoints or "checkpoint" in form.remedies
+                self._choices.get(strategy),
+                self._has_checkpoints or "checkpoint" in strategy.remedies,
             ),
             compiled=program,
         )

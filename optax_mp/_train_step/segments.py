@@ -33,7 +33,10 @@ def _has_matmuls(node: Node) -> bool:
 
 
 def _stays_outside(node: Node) -> bool:
-    """A loop of layers gets its own checkpoint, and inside another it would run a third time."""
+    """Whether no segment may hold the node.
+
+    A loop of layers gets its own checkpoint, and inside another it would run a third time.
+    """
     inner = [node, *(x for call in node.calls for x in call.walk())]
     return node.has_effects or any(
         x.kind in ("checkpoint", "scan", "while") and _has_matmuls(x) for x in inner
@@ -50,7 +53,7 @@ def _activations(call: Call) -> set[Value]:
 
 
 def _boundaries(call: Call, activations: set[Value], last_read: dict[Value, int]) -> list[_Cut]:
-    """One before each node, and one after the last."""
+    """A cut before each node, and one after the last."""
     changes, made = [0.0] * (len(call.nodes) + 2), [0.0]
     for place, node in enumerate(call.nodes):
         own = [x for x in node.results if x in activations and x in last_read]
@@ -64,7 +67,10 @@ def _boundaries(call: Call, activations: set[Value], last_read: dict[Value, int]
 
 
 def _candidates(boundaries: Sequence[_Cut], matmuls: Sequence[int]) -> list[_Cut]:
-    """Of equal ones between two matmuls it takes the first, where `autocast` stores 16 bits."""
+    """The places that are narrow enough to cut.
+
+    Of equal ones between two matmuls it takes the first, where `autocast` stores 16 bits.
+    """
     gaps = (boundaries[a + 1 : b + 1] for a, b in itertools.pairwise(matmuls))
     cuts = [min(gap, key=lambda x: x.alive) for gap in gaps]
 
@@ -95,7 +101,10 @@ def _chosen(start: _Cut, candidates: Sequence[_Cut], end: _Cut) -> list[_Cut]:
 
 
 def of_unrolled_layers(call: Call) -> list[Segment]:
-    """None of them ends the program, as the last layers' backward pass follows at once."""
+    """The segments to checkpoint.
+
+    The last layers are in none, as their backward pass follows at once.
+    """
     activations, count = _activations(call), len(call.nodes)
     last_read = {x: place for place, node in enumerate(call.nodes) for x in node.operands}
     last_read |= dict.fromkeys(call.outputs, count)

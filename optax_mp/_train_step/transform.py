@@ -1,4 +1,4 @@
-"""`train_step`."""
+"""`train_step`: its arguments, and the step that plans once for each shape and then runs."""
 
 import math
 import re
@@ -11,7 +11,7 @@ import optax
 from optax_mp._autocast.transform import autocast, without_autocast
 from optax_mp._core import checks, nnx, platforms
 from optax_mp._programs import costs
-from optax_mp._train_step import arguments, budgets, forms, loops, memory, nnx_loop, validation
+from optax_mp._train_step import arguments, budgets, loops, memory, nnx_loop, strategies, validation
 from optax_mp._train_step.arguments import Signature
 from optax_mp._train_step.budgets import Budget
 from optax_mp._train_step.loops import Arguments, Finish, Loop
@@ -19,7 +19,7 @@ from optax_mp._train_step.plans import StepPlan
 from optax_mp._train_step.search import Chosen, Search
 
 _LARGEST_BLOCK = costs.LARGE_BYTES
-_BLOCKS_IN_THE_ROOM = 8  # a stretch holds a few at once
+_BLOCKS_IN_THE_ROOM = 8  # a region holds a few at once
 _NEEDS_A_VALUE = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 _TRACED_SETTING = (
     "train_step traces the numbers and the bools that a step gets, as jit does. Bind a setting to "
@@ -27,15 +27,15 @@ _TRACED_SETTING = (
 )
 
 
-class _Step:
+class _TrainStep:
     def __init__(
         self,
-        forms: forms.Forms,
+        builder: strategies.StepBuilder,
         tx: optax.GradientTransformation | None,
         mutable: str | bool | None,
         max_memory: float | None,
     ) -> None:
-        self._forms, self._tx, self._mutable, self._max_memory = forms, tx, mutable, max_memory
+        self._builder, self._tx, self._mutable, self._max_memory = builder, tx, mutable, max_memory
         self._chosen: dict[Signature, Chosen] = {}
         self._has_run: set[jax.stages.Compiled] = set()
         self._recent = arguments.Recent[tuple[Chosen, int]]()  # with the bytes to transfer
@@ -54,17 +54,19 @@ class _Step:
             raise TypeError("An NNX model's variables change by themselves. Leave mutable= out.")
         return nnx_loop.of_objects(args, keywords)
 
-    def _search(self, given: forms.Forms, signature: Signature, arrays: list[Any]) -> Chosen:
+    def _search(
+        self, given: strategies.StepBuilder, signature: Signature, arrays: list[Any]
+    ) -> Chosen:
         own = validation.checked(given, signature)
         budget = Budget.of(self._max_memory, signature, arrays)
         room = max(budget.bytes - signature.resident_bytes, 1) / _BLOCKS_IN_THE_ROOM
         block = 2 ** math.floor(math.log2(min(room, _LARGEST_BLOCK)))
         with platforms.target(signature.target):
-            return Search(own._replace(max_bytes=block), signature, budget).run()
+            return Search(own._replace(block_bytes=block), signature, budget).run()
 
     def _planned(self, signature: Signature, arrays: list[Any]) -> Chosen:
         try:
-            chosen = self._search(self._forms, signature, arrays)
+            chosen = self._search(self._builder, signature, arrays)
         except _NEEDS_A_VALUE as error:
             error.add_note(_TRACED_SETTING)
             raise
@@ -72,7 +74,7 @@ class _Step:
             # optax has no other way to say that a transformation needs the loss.
             if not re.search(r"missing .* required keyword-only .*'value'", str(error)):
                 raise
-            chosen = self._search(self._forms._replace(passes_value=True), signature, arrays)
+            chosen = self._search(self._builder._replace(passes_value=True), signature, arrays)
         self._chosen[signature] = chosen
         return chosen
 
@@ -148,7 +150,7 @@ def train_step(
     products: str | None = None,
     keep: checks.Keep = None,
     lower: checks.Keep = None,
-) -> _Step:
+) -> _TrainStep:
     """The usual train step, jitted and donated, in the fastest form that fits the device.
 
     The loss runs under `autocast`. If the compiled step needs too much memory, it takes remedies
@@ -210,5 +212,7 @@ def train_step(
         wanted = "a positive number of bytes, such as 24e9"
         max_memory = float(checks.number("max_memory", max_memory, lambda x: x > 0, wanted))
     loop = Loop(optax.identity(), False)  # each call brings its own
-    every = forms.Forms(loss, loop, has_aux, attention, options, dtype, _LARGEST_BLOCK)
-    return _Step(every, tx if tx is None else checks.transformation("tx", tx), mutable, max_memory)
+    every = strategies.StepBuilder(loss, loop, has_aux, attention, options, dtype, _LARGEST_BLOCK)
+    return _TrainStep(
+        every, tx if tx is None else checks.transformation("tx", tx), mutable, max_memory
+    )

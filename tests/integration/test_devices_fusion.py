@@ -75,7 +75,9 @@ def test_under_the_users_shard_map(cudnn):
 @pytest.mark.parametrize("remedies", [(), ("blockwise", "step_in_backward")])
 def test_the_examples_model_on_packed_rows_through_train_step(remedies, cudnn, monkeypatch):
     """With fewer heads of keys than devices, and weights and batch that are sharded by rows."""
-    monkeypatch.setattr("optax_mp._train_step.forms.Forms.ladder", lambda *_: [remedies])
+    monkeypatch.setattr(
+        "optax_mp._train_step.strategies.StepBuilder.candidates", lambda *_: [remedies]
+    )
     config = llama.Config(256, 64, 512, 2, 4, 2, 16, 1e-5, False, 32, (1.0, 0.1) * 4)
     mesh, tx = jax.make_mesh((8,), ("x",), (AxisType.Auto,)), omp.mixed_precision(optax.sgd(1.0))
     weights = optax.tree.scale(0.2, random_tree(llama.shapes(config)))

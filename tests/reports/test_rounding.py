@@ -301,14 +301,14 @@ def test_like_matmuls_without_a_weight_are_kept_apart():
 
 
 def test_an_interrupt_keeps_what_was_found(monkeypatch):
-    trial, calls = Runs.error_with_lowered, itertools.count()
+    trial, calls = Runs.error_with_downcast, itertools.count()
 
     def interrupted(runs, lowered):
         if next(calls) == 1:
             raise KeyboardInterrupt
         return trial(runs, lowered)
 
-    monkeypatch.setattr(Runs, "error_with_lowered", interrupted)
+    monkeypatch.setattr(Runs, "error_with_downcast", interrupted)
     report = omp.rounding_report(omp.autocast(cancelling), *CANCELLING)
     assert report.interrupted
     assert report.groups[0].error == report.error > 0.1

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import optax_mp as omp
-from optax_mp._train_step import forms
+from optax_mp._train_step import strategies
 from tests.helpers import bf16, f16, f32
 from tests.train_step import digits
 from tests.train_step.digits import batches, linen_loss, linen_run, linen_state, nnx_loss
@@ -66,7 +66,7 @@ OPTIMIZERS = {
 def test_nnx_in_float32_gives_the_plain_loops_weights_statistics_and_streams(
     name, wrt, remedies, monkeypatch
 ):
-    monkeypatch.setattr(forms.Forms, "ladder", lambda *_, **__: [remedies])
+    monkeypatch.setattr(strategies.StepBuilder, "candidates", lambda *_, **__: [remedies])
     ours, theirs = (nnx_objects(tx, wrt) for tx in OPTIMIZERS[name])
 
     @nnx.jit

@@ -16,7 +16,7 @@ from jax import lax
 import optax_mp as omp
 from optax_mp._programs import liveness
 from optax_mp._programs.graph import Call
-from optax_mp._train_step import forms, loops
+from optax_mp._train_step import loops, strategies
 from tests.helpers import bf16, distance, f16, random_tree
 
 WORDS, WIDTH, KEY = 1024, 64, jax.random.key(0)
@@ -112,7 +112,7 @@ EVERY = "checkpoint", "blockwise", "offload", "step_in_backward"
     ],
 )
 def test_each_form_gives_the_weights_of_the_loop_by_hand(model, dtype, remedies, monkeypatch):
-    monkeypatch.setattr(forms.Forms, "ladder", lambda *_: [remedies])
+    monkeypatch.setattr(strategies.StepBuilder, "candidates", lambda *_: [remedies])
     monkeypatch.setattr("optax_mp._train_step.transform._LARGEST_BLOCK", 2**18)
     scaler = omp.dynamic_loss_scale(256) if dtype == f16 else None
     inner = optax.chain(omp.clip_by_global_norm(0.1), optax.sgd(1.0, 0.5))
@@ -153,8 +153,10 @@ def test_it_takes_only_what_a_budget_needs(on_a_cpu):
 
 
 def test_the_plans_code_makes_the_same_step():
-    (weights, loss), form = plain_tree(), forms.Form(("blockwise", "step_in_backward"))
-    own = forms.Forms(loss, loops.Loop(SGD, False), True, "auto", {}, jnp.dtype(bf16), 2**18)
+    (weights, loss), form = plain_tree(), strategies.Strategy(("blockwise", "step_in_backward"))
+    own = strategies.StepBuilder(
+        loss, loops.Loop(SGD, False), True, "auto", {}, jnp.dtype(bf16), 2**18
+    )
     names = dict(jax=jax, jnp=jnp, math=math, omp=omp, optax=optax, loss=loss, tx=SGD)
     exec(own.code(form, []), names)
     start, batch = omp.cast_and_init(SGD, weights, bf16), (TOKENS[0], KEY)

@@ -9,7 +9,7 @@ from optax_mp._optimizers.muon.orientation import last_two
 
 
 class Shapes(dict[str, tuple[int, ...]]):
-    """By path, without the axes that `stacked=` has declared."""
+    """The leaves' shapes by path, without the axes that `stacked=` has declared."""
 
     @functools.cached_property
     def kernels(self) -> dict[str, dict[str, tuple[int, ...]]]:

@@ -55,7 +55,9 @@ class Neighbours:
         return any(other != path for other in itertools.chain(biases, stacks))
 
     def is_vocabulary(self, length: int) -> bool:
-        """Whether a table is this long and one matrix alone, where a hidden size is in two."""
+        """Whether a size is a vocabulary's: a table has it, and only one matrix, where a hidden
+        size is in two.
+        """
         return length in self._table_lengths and self._sides[length] == 1
 
 

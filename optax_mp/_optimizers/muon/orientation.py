@@ -15,7 +15,9 @@ def checked(kernel_order: str | None) -> bool | None:
 
 
 def refuse_unknown(paths: Iterable[str], out_first: bool | None) -> None:
-    """As in `layers/0/weight`, PyTorch's `q_proj.weight`, and a cell's `weight_ih`."""
+    """Refuses a matrix whose name suggests that its outputs come first: `layers/0/weight`,
+    PyTorch's `q_proj.weight`, or a cell's `weight_ih`.
+    """
     for path in paths if out_first is None else ():
         if re.search(r"(^|[/._])weight(_\w+)?$", path):
             raise ValueError(

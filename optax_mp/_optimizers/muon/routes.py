@@ -207,7 +207,10 @@ class Router(NamedTuple):
         )
 
     def _cuts(self, leaves: dict[str, Leaf]) -> dict[str, Any]:
-        """A pattern may match a kernel's bias too, which AdamW takes whole."""
+        """How `split=` cuts each leaf.
+
+        A pattern may match a kernel's bias too, which AdamW takes whole.
+        """
         cuts = {}
         all_axes = {path: x.matrix_axes for path, x in leaves.items() if x.matrix_axes is not None}
         for path, pattern in checks.first_matches("split", self.split, all_axes).items():

@@ -33,7 +33,7 @@ def _largest_live(actual: jax.Array, expected: jax.Array) -> jax.Array:
 
 @jax.jit
 def _norms(actual: Outcome, expected: Outcome, limits: Outcome) -> dict[str, jax.Array]:
-    """Of each difference, and of the live elements."""
+    """The norms of each difference, and of the live elements."""
 
     def norm(x: jax.Array) -> jax.Array:
         return axis_norms(x, tuple(range(x.ndim))).value.reshape(())
@@ -51,16 +51,16 @@ def _norms(actual: Outcome, expected: Outcome, limits: Outcome) -> dict[str, jax
 class Judge:
     """Measures runs against `expected`.
 
-    Masked logits, at -1e9, would hide any error of the others. `all_lowered`, the run that is
+    Masked logits, at -1e9, would hide any error of the others. `all_downcast`, the run that is
     furthest off, tells them apart. And any rounding would be a large share of a gradient that is
     zero on paper, as that of the keys' bias is. `again`, a float32 run that rounds otherwise, finds
     those.
     """
 
-    def __init__(self, expected: Outcome, again: Outcome, all_lowered: Outcome) -> None:
+    def __init__(self, expected: Outcome, again: Outcome, all_downcast: Outcome) -> None:
         self._expected = expected
         self._limits = {
-            name: _largest_live(all_lowered[name], x)
+            name: _largest_live(all_downcast[name], x)
             for name, x in expected.items()
             if not name.startswith(GRADIENT) and x.size
         }

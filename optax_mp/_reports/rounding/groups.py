@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from optax_mp._autocast.survey import Matmul, Names
+from optax_mp._autocast.matmul_graph import Matmul, Names
 from optax_mp._programs import jaxprs
 
 _NUMBER = re.compile(r"(\d+)")
@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
     @property
     def wildcard(self) -> str:
-        """Such as "layers/*/mlp/up"."""
+        """The group's name with a star for each number that varies, such as "layers/*/mlp/up"."""
         return "".join(x[0] if len(x) == 1 else "*" for x in _pieces(self.members))
 
 
@@ -34,18 +34,18 @@ def _pieces(names: Iterable[str]) -> list[list[str]]:
 
 
 class Catalogue:
-    """The matmuls that an autocast lowers in one call.
+    """The matmuls that an autocast downcasts in one call.
 
     Attributes:
         groups: In the program's order.
         matmuls: The names of all of them.
     """
 
-    def __init__(self, lowered: Sequence[Matmul], total_operations: int) -> None:
+    def __init__(self, downcast: Sequence[Matmul], total_operations: int) -> None:
         self._total = max(total_operations, 1)
         self._operations: collections.Counter[Names] = collections.Counter()
         self._called: dict[str, set[Names]] = collections.defaultdict(set)
-        named = [(x.names(), x) for x in lowered]
+        named = [(x.names(), x) for x in downcast]
         for names, matmul in named:
             self._operations[names] += matmul.operations
             for name in filter(None, names):
@@ -62,7 +62,7 @@ class Catalogue:
             own = filter(None, (names.weight, names.scope, names.line, names.number))
             name = min(own, key=lambda x: len(self._called[x]))
             outline = name if name == names.line else tuple(_NUMBER.split(name)[::2])
-            key = keys.setdefault(name, (outline, names.line, jaxprs.sides(matmul.equation)))
+            key = keys.setdefault(name, (outline, names.line, jaxprs.dimensions(matmul.equation)))
             members[key].setdefault(name, set()).add(names)
         return [
             Group(x, sum(self._operations[names] for names in set().union(*x.values())))
@@ -82,7 +82,7 @@ class Catalogue:
         return f"{next(iter(group.members))}, …"
 
     def share(self, matmuls: Iterable[Names]) -> float:
-        """Of the arithmetic of all matmuls, lowered or not."""
+        """A share of the arithmetic of all matmuls, downcast or not."""
         return sum(self._operations[x] for x in matmuls) / self._total
 
     def selected_by(self, names: Iterable[str]) -> set[Names]:

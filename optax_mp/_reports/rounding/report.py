@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from optax_mp._autocast import plan, rules
 from optax_mp._autocast.interpreter import Interpreter, rounds_nothing
+from optax_mp._autocast.matmul_graph import MatmulGraph
 from optax_mp._autocast.rules import Policy
-from optax_mp._autocast.survey import Survey
 from optax_mp._core.dtypes import is_inexact, is_traced
 from optax_mp._core.progress import Progress
 from optax_mp._programs import jaxprs
@@ -56,10 +56,10 @@ def _check_callbacks() -> None:
         ) from None
 
 
-def _catalogue(call: Survey, policy: Policy) -> Catalogue:
+def _catalogue(call: MatmulGraph, policy: Policy) -> Catalogue:
     decided = plan.rules_of(call, policy)
-    lowered = [matmul for matmul, rule in decided.items() if rule in rules.LOWERED]
-    return Catalogue(lowered, sum(x.operations for x in call.matmuls))
+    downcast = [matmul for matmul, rule in decided.items() if rule in rules.DOWNCAST]
+    return Catalogue(downcast, sum(x.operations for x in call.matmuls))
 
 
 class _Investigation:
@@ -82,7 +82,7 @@ class _Investigation:
 
     def try_each_group(self, progress: Progress) -> None:
         for group in progress.counting(self._catalogue.groups, "group"):
-            self._errors_alone.append(self._runs.error_with_lowered(group.matmuls))
+            self._errors_alone.append(self._runs.error_with_downcast(group.matmuls))
 
     def search(self, progress: Progress) -> None:
         catalogue, tolerance = self._catalogue, self._tolerance
@@ -91,8 +91,8 @@ class _Investigation:
             if names not in self._trials:
                 left = max(usual_trials(len(catalogue.groups)) - len(self._trials), 1)
                 progress.show(f"a trial with {len(names)} names kept", runs_left=left)
-                lowered = catalogue.matmuls - catalogue.selected_by(names)
-                self._trials[names] = self._runs.error_with_lowered(lowered)
+                downcast = catalogue.matmuls - catalogue.selected_by(names)
+                self._trials[names] = self._runs.error_with_downcast(downcast)
             return self._trials[names]
 
         members = {name: x for group in catalogue.groups for name, x in group.members.items()}
@@ -154,7 +154,7 @@ def rounding_report(
 ) -> RoundingReport:
     """Runs an autocast beside float32 on one batch, and finds the matmuls that need float32.
 
-    It lowers each group of like matmuls alone, and then searches for the cheapest set to keep. All
+    It downcasts each group of like matmuls alone, and searches for the cheapest set to keep. All
     trials are runs of one compiled program. Its progress and the time left go to stderr. After an
     interrupt it returns what it has found.
 

@@ -27,7 +27,7 @@ class RoundingReport(Report):
         worst: Which one that is, such as "the gradient of norm/scale".
         keep: Patterns to add to `autocast`'s `keep`. It is empty for a sound model.
         error_with_keep: The error of a run with those patterns added.
-        share_with_keep: The share of the matmuls' arithmetic that is still lowered then.
+        share_with_keep: The share of the matmuls' arithmetic that is still downcast then.
         tolerance: As it was given.
         dtype: That of the autocast.
         groups: The rows, worst first. Each has its `name`, its number of `layers`, how many of them

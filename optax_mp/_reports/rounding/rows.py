@@ -13,7 +13,7 @@ from optax_mp._core.sharding import is_on_a_mesh
 
 
 class Magnitudes(NamedTuple):
-    """Of some values in the float32 run, leaving out zeros."""
+    """The range of some values in the float32 run, leaving out zeros."""
 
     least: Any = math.inf
     greatest: Any = 0.0
@@ -64,7 +64,7 @@ class Row(NamedTuple):
     layers: int
     kept: int  # how many of the layers `keep` selects
     share: float
-    error: float  # with this group alone lowered
+    error: float  # with this group alone downcast
     ranges: Ranges
 
     @property

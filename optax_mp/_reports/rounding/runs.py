@@ -15,10 +15,10 @@ from jax import lax
 
 from optax_mp._autocast import matmuls, rules
 from optax_mp._autocast.interpreter import Interpreter, keeping_all
+from optax_mp._autocast.matmul_graph import Names
 from optax_mp._autocast.patterns import Patterns
 from optax_mp._autocast.plan import Decision
 from optax_mp._autocast.rules import Policy
-from optax_mp._autocast.survey import Names
 from optax_mp._core.dtypes import is_inexact, upcast
 from optax_mp._core.platforms import KEEP_ROUNDINGS
 from optax_mp._programs.jaxprs import Equation
@@ -31,11 +31,11 @@ _jit = functools.partial(jax.jit, compiler_options=KEEP_ROUNDINGS)
 
 @dataclasses.dataclass(frozen=True)
 class _Watching(Interpreter):
-    """Runs every matmul in float32, and sends the host the ranges of those that it would lower."""
+    """Runs every matmul in float32, and sends the host the ranges of those it would downcast."""
 
     record: Callable[..., None]
 
-    def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
+    def downcast(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
         result, dtype = matmuls.in_float32(equation, operands), self.policy.arithmetic.dtype
         stored_in = dtype if decision.rule in rules.STORED_IN_16_BITS else jnp.float32
         inputs = [Magnitudes.of(x, dtype) for x in operands[:2]]
@@ -46,13 +46,15 @@ class _Watching(Interpreter):
 
 @dataclasses.dataclass(frozen=True)
 class _Switching(Interpreter):
-    """Asks the host, at run time, whether to lower each matmul: one program for all trials."""
+    """Asks the host, at run time, whether to downcast each matmul: one program for all trials."""
 
-    is_lowered: Callable[[tuple[Names, ...]], np.bool_]
+    is_downcast: Callable[[tuple[Names, ...]], np.bool_]
 
-    def lowered(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
+    def downcast(self, equation: Equation, operands: list[Any], decision: Decision) -> jax.Array:
         def rounded(*operands: Any) -> jax.Array:
-            return Interpreter.lowered(self, equation, list(operands), decision).astype(jnp.float32)
+            return Interpreter.downcast(self, equation, list(operands), decision).astype(
+                jnp.float32
+            )
 
         def exact(*operands: Any) -> jax.Array:
             return matmuls.in_float32(equation, operands)
@@ -61,7 +63,7 @@ class _Switching(Interpreter):
         def either(switch: jax.Array, *operands: Any) -> jax.Array:
             return lax.cond(switch, rounded, exact, *operands)
 
-        ask = functools.partial(self.is_lowered, decision.names)
+        ask = functools.partial(self.is_downcast, decision.names)
         return either(jax.pure_callback(ask, jax.ShapeDtypeStruct((), bool)), *operands)
 
 
@@ -102,19 +104,19 @@ class Runs:
             for index in first
             if is_inexact(traced.inputs[index])
         }
-        self._lowered: Callable[[Names], bool] = lambda _: True
+        self._downcast: Callable[[Names], bool] = lambda _: True
         self._lock = threading.Lock()  # devices call back from their own threads
         self.ranges: dict[Names, Ranges] = {}
-        switching = _Switching(self._policy, self._is_lowered)
+        switching = _Switching(self._policy, self._is_downcast)
         self._switched = _jit(functools.partial(self._outcome, switching, traced))
         in_float32 = _jit(functools.partial(self._in_float32, reference))
         expected = in_float32(traced.inputs, 1.0)
         again = in_float32(traced.inputs, 1.3) if gradients else expected
         jax.effects_barrier()
         _check_finite(expected)
-        all_lowered = self._switched(traced.inputs)
-        self._judge = Judge(expected, again, all_lowered)
-        self.error = self._judge.worst(all_lowered)
+        all_downcast = self._switched(traced.inputs)
+        self._judge = Judge(expected, again, all_downcast)
+        self.error = self._judge.worst(all_downcast)
 
     def _record(self, names: tuple[Names, ...], *magnitudes: Magnitudes) -> None:
         left, right, result = jax.tree.map(np.asarray, magnitudes)
@@ -122,8 +124,8 @@ class Runs:
             seen = [self.ranges.get(names[0], Ranges()), Ranges(left, result), Ranges(right)]
             self.ranges[names[0]] = Ranges.joined(seen)
 
-    def _is_lowered(self, names: tuple[Names, ...]) -> np.bool_:
-        return np.bool_(any(map(self._lowered, names)))
+    def _is_downcast(self, names: tuple[Names, ...]) -> np.bool_:
+        return np.bool_(any(map(self._downcast, names)))
 
     def _results(self, interpreter: Interpreter, traced: Traced, inputs: list[Any]) -> Outcome:
         results = zip(traced.result_paths, interpreter.results(traced._replace(inputs=inputs)))
@@ -162,13 +164,13 @@ class Runs:
         exact = keeping_all(self._policy._replace(lower=Patterns("lower"), named=False))
         return self._outcome(Interpreter(exact), reference, inputs, factor)
 
-    def error_with_lowered(self, lowered: Collection[Names]) -> float:
-        """With the others in float32. It compiles nothing."""
-        self._lowered = lowered.__contains__
+    def error_with_downcast(self, downcast: Collection[Names]) -> float:
+        """The error with these matmuls downcast, and the others in float32. It compiles nothing."""
+        self._downcast = downcast.__contains__
         return self._judge.worst(self._switched(self._traced.inputs)).size
 
     def error_with_kept(self, patterns: list[str]) -> float:
-        """Of the very program that `autocast` makes with these patterns added."""
+        """The error of the very program that `autocast` makes with these patterns kept too."""
         keep = self._policy.keep.and_also(patterns)
         interpreter = Interpreter(self._policy._replace(keep=keep, named=False))
         run = _jit(functools.partial(self._outcome, interpreter, self._traced))

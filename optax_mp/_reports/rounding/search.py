@@ -12,7 +12,7 @@ _REFINEMENTS = 24  # the most trials for that
 
 
 def usual_trials(groups: int) -> int:
-    """About as many as a search takes: it halves, drops the groups that it can, and refines."""
+    """About as many trials as a search takes: it halves, drops what groups it can, and refines."""
     return groups.bit_length() + groups // 2 + _REFINEMENTS // 2
 
 
@@ -22,7 +22,9 @@ def names_to_keep(
     near_overflow: Collection[str],
     suffices: Callable[[frozenset[str]], bool],
 ) -> frozenset[str]:
-    """`suffices` runs a trial with those names kept, and all else lowered.
+    """A small set of names to keep.
+
+    `suffices` runs a trial with some names kept, and all else downcast.
 
     Errors add about as squares do, so groups are taken in the order of their squared error over
     their cost. Roundings can cancel, though, so only trials with all the others decide.

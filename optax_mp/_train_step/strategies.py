@@ -1,4 +1,7 @@
-"""The step with some remedies: as a function, and as the code that a user would write."""
+"""A strategy is a set of remedies.
+
+This builds its step, as a function and as the code that a user would write.
+"""
 
 import itertools
 import math
@@ -11,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_mp._autocast.transform import autocast
-from optax_mp._blockwise import stretches
+from optax_mp._blockwise import regions
 from optax_mp._blockwise.transform import blockwise
 from optax_mp._core import checks
 from optax_mp._core.dtypes import is_inexact
@@ -32,7 +35,7 @@ _SLOWDOWNS = {"checkpoint": 1.17, "blockwise": 1.03, "offload": 1.13, "step_in_b
 _LARGE_SIDE = 2048
 
 
-class Form(NamedTuple):
+class Strategy(NamedTuple):
     remedies: Remedies
     saved_bytes: float | None = None  # for `save_matmuls`; None leaves the checkpoints as they are
 
@@ -53,22 +56,22 @@ def dtype_for(params: PyTree, frozen: PyTree) -> Any:
 
 
 def has_large_matmuls(loss: Call) -> bool:
-    """Whether they are most of its arithmetic."""
+    """Whether large matmuls are most of the loss's arithmetic."""
     matmuls = [x for x in loss.walk() if x.name in jaxprs.MATMULS]
     # An attention's have batch axes, and mostly go to a kernel.
-    sides = [(x.site.trips, y) for x in matmuls if (y := jaxprs.sides(x.equation)).batch == 1]
+    sides = [(x.site.trips, y) for x in matmuls if (y := jaxprs.dimensions(x.equation)).batch == 1]
     large = sum(trips * x.operations for trips, x in sides if min(x[1:]) >= _LARGE_SIDE)
     return 2 * large > sum(trips * x.operations for trips, x in sides)
 
 
-class Forms(NamedTuple):
+class StepBuilder(NamedTuple):
     loss: Callable
     loop: Loop
     has_aux: bool
     attention: Callable | str | None
     options: dict[str, Any]  # the other keywords of `autocast`
     dtype: Any
-    max_bytes: int  # of a block
+    block_bytes: int  # `blockwise`'s max_bytes
     loss_keywords: tuple[str, ...] = ()
     passes_value: bool = False  # whether the optimizer needs the loss
     is_for_a_gpu: bool = False
@@ -79,22 +82,22 @@ class Forms(NamedTuple):
         return checks.transformation("tx", self.loop.tx)
 
     def _options(self, remedies: Remedies) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those of `blockwise`, or none if it isn't needed, and those of `autocast`."""
+        """The options of `blockwise`, or none if it isn't needed, and those of `autocast`."""
         of_blockwise: dict[str, Any] = {}
         of_autocast = dict(self.options)
         if "blockwise" in remedies or "offload" in remedies:
-            of_blockwise["max_bytes"] = self.max_bytes if "blockwise" in remedies else math.inf
+            of_blockwise["max_bytes"] = self.block_bytes if "blockwise" in remedies else math.inf
         if self.attention is not None:
             (of_blockwise or of_autocast)["attention"] = self.attention
         return of_blockwise | ({"offload": True} if "offload" in remedies else {}), of_autocast
 
-    def compiler_options(self, form: Form) -> dict[str, Any] | None:
-        """But for those that the user has set."""
+    def compiler_options(self, strategy: Strategy) -> dict[str, Any] | None:
+        """The options for XLA on a GPU, but for those that the user has set in XLA_FLAGS."""
         options: dict[str, Any] = {}
         if self.has_large_matmuls:
             # cuBLAS beats XLA's Triton kernels on them, even those that its tuning prefers.
             options["xla_gpu_enable_triton_gemm"] = False
-        if form.saved_bytes:
+        if strategy.saved_bytes:
             # Near the device's size, XLA would compute again what was just saved, up to three
             # times, and gain little: it misjudges loops. The plan has checked the peak itself.
             options["xla_disable_hlo_passes"] = "rematerialization"
@@ -102,7 +105,10 @@ class Forms(NamedTuple):
         return {k: x for k, x in options.items() if self.is_for_a_gpu and k not in flags} or None
 
     def as_at_init(self, params: PyTree, state: PyTree) -> PyTree:
-        """A model's state may have been made from all its leaves, or from its arrays alone."""
+        """The weights as `tx.init` saw them.
+
+        A model's state may have been made from all its leaves, or from its arrays alone.
+        """
         outline: Callable[[PyTree], object] = jax.tree.structure
         arrays = only_arrays(params)
         if outline(arrays) == outline(params):
@@ -115,13 +121,13 @@ class Forms(NamedTuple):
         needed = {"value": value} if self.passes_value else {}
         return self.tx.update(grads, state, self.as_at_init(params, state), **needed | extra)
 
-    def step(self, form: Form, tell: Callable[[Choice], None] = lambda _: None) -> Callable:
-        remedies, (of_blockwise, of_autocast) = form.remedies, self._options(form.remedies)
+    def step(self, strategy: Strategy, tell: Callable[[Choice], None] = lambda _: None) -> Callable:
+        remedies, (of_blockwise, of_autocast) = strategy.remedies, self._options(strategy.remedies)
         loss = self.loop.loss(self.loss, self.has_aux)
         loss = checkpoints.checkpointed(loss) if "checkpoint" in remedies else loss
         loss = blockwise(loss, **of_blockwise) if of_blockwise else loss
         loss = autocast(loss, self.dtype, **of_autocast)
-        loss = loss if form.saved_bytes is None else saving(loss, form.saved_bytes, tell)
+        loss = loss if strategy.saved_bytes is None else saving(loss, strategy.saved_bytes, tell)
 
         def step(params: PyTree, state: PyTree, old: PyTree, batch: tuple, keywords: dict) -> tuple:
             """It also returns the model state's changes, by path, and the loss's result."""
@@ -141,28 +147,28 @@ class Forms(NamedTuple):
 
         return step_in_backward(step) if "step_in_backward" in remedies else step
 
-    def code(self, form: Form, checkpointed: Sequence[str]) -> str:
-        remedies, (of_blockwise, of_autocast) = form.remedies, self._options(form.remedies)
+    def code(self, strategy: Strategy, checkpointed: Sequence[str]) -> str:
+        remedies, (of_blockwise, of_autocast) = strategy.remedies, self._options(strategy.remedies)
         lines = [f"# with jax.checkpoint around {x}" for x in checkpointed]
         lines = lines if "checkpoint" in remedies else []
         if of_blockwise:
             lines.append(f"loss = omp.blockwise(loss{_as_keywords(of_blockwise)})")
         lines.append(f"loss = omp.autocast(loss, jnp.{self.dtype}{_as_keywords(of_autocast)})")
-        if form.saved_bytes is not None:
-            limit = {"max_bytes": form.saved_bytes} if form.saved_bytes < math.inf else {}
+        if strategy.saved_bytes is not None:
+            limit = {"max_bytes": strategy.saved_bytes} if strategy.saved_bytes < math.inf else {}
             lines.append(f"loss = omp.save_matmuls(loss{_as_keywords(limit)})")
-        lines.append(self.loop.decorator(self.compiler_options(form)))
+        lines.append(self.loop.decorator(self.compiler_options(strategy)))
         lines += ["@omp.step_in_backward"] * ("step_in_backward" in remedies)
         lines += self.loop.code(self.has_aux, self.loss_keywords, self.passes_value)
         return "\n".join(lines)
 
-    def ladder(self, loss: Call, has_a_host: bool) -> list[Remedies]:
+    def candidates(self, loss: Call, has_a_host: bool) -> list[Remedies]:
         """The sets of remedies that would change this loss, the fastest first."""
         nodes = list(loss.walk())
-        matmuls = (x.results[0] for x in nodes if stretches.is_matmul(x))
+        matmuls = (x.results[0] for x in nodes if regions.is_matmul(x))
         applies = {
             "checkpoint": bool(checkpoints.places(loss)),
-            "blockwise": any(costs.bytes_on_a_device(x) > self.max_bytes for x in matmuls),
+            "blockwise": any(costs.bytes_on_a_device(x) > self.block_bytes for x in matmuls),
             "offload": has_a_host,
             "step_in_backward": True,
         }

@@ -1,4 +1,6 @@
-"""The chains in an optimizer's state, and which of their links skip a step that overflows."""
+"""The chains in an optimizer's state, and which of their transformations skip a step that
+overflows.
+"""
 
 import collections
 from collections.abc import Iterator
@@ -28,15 +30,17 @@ def bare_scalers(state: PyTree) -> list[Any]:
 
 
 def _is_our_optimizer(node: Any) -> bool:
-    """`adamw` and `lion` have a direction, a decay and a rate. `muon` has two groups."""
+    """Whether this is the state of `adamw` or `lion`, with a direction, a decay and a rate, or of
+    `muon`, with two groups.
+    """
     if isinstance(node, optax.PartitionState) and node.inner_states.keys() == {"muon", "adamw"}:
         node = node.inner_states["muon"].inner_state
     return type(node) is tuple and len(node) == 3 and kind_of(node[0]) is Kind.DIRECTION
 
 
-def skips(link: Any) -> bool:
+def skips(member: Any) -> bool:
     """Whether it leaves the weights and its own state alone when a scaler before it overflows."""
-    return kind_of(link) in (*MASTERS, Kind.COMPRESSION) or _is_our_optimizer(link)
+    return kind_of(member) in (*MASTERS, Kind.COMPRESSION) or _is_our_optimizer(member)
 
 
 def of_chain(node: Any) -> list[Any]:
@@ -46,17 +50,17 @@ def of_chain(node: Any) -> list[Any]:
     """
     if isinstance(node, collections.OrderedDict) or (type(node) is tuple and not skips(node)):
         parts = node.values() if isinstance(node, dict) else node
-        return [link for part in parts for link in of_chain(part)]
+        return [member for part in parts for member in of_chain(part)]
     inside = without_injection(node)
     is_scheduled = getattr(node, "hyperparams_states", None)
     return [node] if inside is node or is_scheduled else of_chain(inside)
 
 
-def inside(link: Any) -> list[list[Any]]:
+def inside(member: Any) -> list[list[Any]]:
     """The chains that a combinator runs."""
-    if isinstance(link, optax.PartitionState):
-        return [[group] for group in link.inner_states.values()]
-    fields = link._asdict() if search.is_record(link) else {}
+    if isinstance(member, optax.PartitionState):
+        return [[group] for group in member.inner_states.values()]
+    fields = member._asdict() if search.is_record(member) else {}
     return [of_chain(x) for name, x in fields.items() if name.endswith("state")]
 
 
@@ -68,43 +72,46 @@ def all_chains(state: PyTree) -> Iterator[list[Any]]:
             yield from inside(record)
 
 
-def _holds_one_that_skips(link: Any) -> bool:
-    return skips(link) or any(_holds_one_that_skips(x) for chain in inside(link) for x in chain)
+def _holds_one_that_skips(member: Any) -> bool:
+    return skips(member) or any(_holds_one_that_skips(x) for chain in inside(member) for x in chain)
 
 
-def _remembers(link: Any) -> bool:
-    """Whether an overflow would leave a trace in its state. Our own links skip it themselves."""
-    if kind_of(link) in (Kind.CLIPPER, Kind.AVERAGE) or isinstance(link, optax.ZeroNansState):
+def _remembers(member: Any) -> bool:
+    """Whether an overflow would leave a trace in its state. Our own skip it themselves."""
+    if kind_of(member) in (Kind.CLIPPER, Kind.AVERAGE) or isinstance(member, optax.ZeroNansState):
         return False
-    if isinstance(link, _TRANSPARENT):
-        return any(_remembers(x) for chain in inside(link) for x in chain)
-    return bool(jax.tree.leaves(link))
+    if isinstance(member, _TRANSPARENT):
+        return any(_remembers(x) for chain in inside(member) for x in chain)
+    return bool(jax.tree.leaves(member))
 
 
 def after_the_scaler(chain: list[Any]) -> list[Any] | None:
-    """The links that follow a bare dynamic scaler, or None if there is none."""
-    for index, link in enumerate(chain):
-        if bare_scalers(link):
-            within = (x for each in inside(link) for x in after_the_scaler(each) or ())
+    """The transformations that follow a bare dynamic scaler, or None if there is none."""
+    for index, member in enumerate(chain):
+        if bare_scalers(member):
+            within = (x for each in inside(member) for x in after_the_scaler(each) or ())
             return [*within, *chain[index + 1 :]]
     return None
 
 
 def moving_on(chain: list[Any]) -> Iterator[Any]:
-    """The links before or around one that skips, whose own states wouldn't wait for it."""
+    """The transformations before or around one that skips, whose states wouldn't wait for it."""
     last = max((index for index, x in enumerate(chain) if _holds_one_that_skips(x)), default=-1)
-    for link in (x for x in chain[: last + 1] if not skips(x)):
-        if not _holds_one_that_skips(link):
-            yield from filter(_remembers, [link])
-        elif isinstance(link, (*_TRANSPARENT, optax.ApplyIfFiniteState)):
-            yield from (x for each in inside(link) for x in moving_on(each))
+    for member in (x for x in chain[: last + 1] if not skips(x)):
+        if not _holds_one_that_skips(member):
+            yield from filter(_remembers, [member])
+        elif isinstance(member, (*_TRANSPARENT, optax.ApplyIfFiniteState)):
+            yield from (x for each in inside(member) for x in moving_on(each))
         else:
-            yield link
+            yield member
 
 
-def is_stateless_group(link: Any) -> bool:
-    """As `optax.set_to_zero` is under a mask. The state doesn't tell whether it is that."""
-    return isinstance(link, optax.MaskedState) and type(link.inner_state) is optax.EmptyState
+def is_stateless_group(member: Any) -> bool:
+    """Whether it is a group with no state, as `optax.set_to_zero` under a mask is.
+
+    The state doesn't tell whether it is that.
+    """
+    return isinstance(member, optax.MaskedState) and type(member.inner_state) is optax.EmptyState
 
 
 def ends_in_a_skip(chain: list[Any]) -> bool:
@@ -117,13 +124,16 @@ def ends_in_a_skip(chain: list[Any]) -> bool:
 
 
 def skips_exactly(state: PyTree) -> bool:
-    """Whether an overflow of a bare scaler moves nothing but the scale. optax's step on zeros."""
+    """Whether an overflow of a bare scaler moves nothing but the scale.
+
+    optax's optimizers step on zeros, and so move.
+    """
     chain = after_the_scaler(of_chain(state))
     return chain is not None and ends_in_a_skip(chain)
 
 
 def has_stateless_groups(state: PyTree) -> bool:
-    """Outside our own optimizers and wrappers."""
+    """Whether the state has a stateless group outside our own optimizers and wrappers."""
 
     def within(chain: list[Any]) -> bool:
         others = [x for x in chain if not skips(x)]

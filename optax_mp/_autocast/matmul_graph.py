@@ -46,7 +46,7 @@ class Matmul:
 
     @property
     def operations(self) -> int:
-        return self.site.trips * jaxprs.sides(self.equation).operations
+        return self.site.trips * jaxprs.dimensions(self.equation).operations
 
     @property
     def marks(self) -> list[str]:
@@ -62,10 +62,10 @@ class Matmul:
         return Names(weight, scope, os.path.basename(line), other, number)
 
 
-class Survey(Call):
+class MatmulGraph(Call):
     @functools.cached_property
     def own_matmuls(self) -> dict[int, Matmul]:
-        """By the positions of their equations."""
+        """The matmuls of this program itself, by the positions of their equations."""
         sites = {i: node.site for i, node in self.own.items() if node.name in jaxprs.MATMULS}
         return {
             position: Matmul(self.own[position].results[0], site)
@@ -75,7 +75,7 @@ class Survey(Call):
 
     @functools.cached_property
     def matmuls(self) -> list[Matmul]:
-        """All of them in their order, those of inner calls too."""
+        """All matmuls in their order, with those of inner calls."""
         found = {position: [x] for position, x in self.own_matmuls.items()}
         for position, calls in self.inner.items():
             found[position] = [x for call in calls for x in call.matmuls]
@@ -91,8 +91,8 @@ class Survey(Call):
         return [x for node in nodes for x in node.operands]
 
 
-def of_function(traced: Traced) -> Survey:
-    call = Survey(traced.program)
+def of_function(traced: Traced) -> MatmulGraph:
+    call = MatmulGraph(traced.program)
     arguments = zip(traced.inputs, traced.names)
     origins.fill_in(call, [origins.of_argument(x, *name) for x, name in arguments])
     weightless = (x for x in call.matmuls if not any(y.origin.argument for y in x.operands))
