@@ -56,7 +56,7 @@ from optax_mp._state.weights import (
 from optax_mp._train_step.plans import StepPlan
 from optax_mp._train_step.transform import train_step
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "AdamState",

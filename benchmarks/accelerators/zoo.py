@@ -71,7 +71,7 @@ def table(report: Report) -> None:
     report.table(title, "model", "plain", *tools)
     for name, build in MODELS.items():
         plain, *others = (_costs(build(size), size, tool, 8) for tool in ("", *tools))
-        # Both together have no bound: they raise two peaks, as docs/accelerators.md shows.
+        # Both together have no bound: they raise two peaks, as docs/devices.md says.
         for tool, own in zip(tools[:2], others):
             report.holds(f"{tool} raises the peak of {name}", own.peak <= plain.peak)
             helps = own.peak < 0.99 * plain.peak or own.seconds <= 1.01 * plain.seconds
