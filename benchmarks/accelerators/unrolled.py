@@ -1,6 +1,7 @@
 """`train_step` on nets of unrolled layers, with half their plain peak as the budget."""
 
 import functools
+import re
 from collections.abc import Callable
 
 import jax
@@ -9,7 +10,6 @@ from jax import lax
 
 import optax_mp as omp
 from benchmarks.accelerators import compilers
-from benchmarks.accelerators.hlo import Program
 from benchmarks.accelerators.report import Report
 from benchmarks.harness import table_row
 
@@ -54,10 +54,9 @@ NETS = {
 }
 
 
-def _arithmetic(text: str) -> float:
-    """The counter knows only matmuls. A net's convolutions are all of one size, so count those."""
-    convolutions = text.count('custom_call_target="__cudnn$conv')
-    return convolutions or Program(text).cost().operations
+def _arithmetic(text: str) -> int:
+    """Each net's matmuls or convolutions are all of one size, so their number will do."""
+    return len(re.findall(r'custom_call_target="__(cudnn\$conv|cublas)| dot\(', text))
 
 
 def halved(report: Report) -> None:
