@@ -1,7 +1,6 @@
 """`train_step` on nets of unrolled layers, with half their plain peak as the budget."""
 
 import functools
-import re
 from collections.abc import Callable
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 import optax_mp as omp
 from benchmarks.accelerators import compilers
+from benchmarks.accelerators.hlo import Program
 from benchmarks.accelerators.report import Report
 from benchmarks.harness import table_row
 
@@ -38,7 +38,8 @@ def _stacked(params: list, x: jax.Array) -> jax.Array:
     return jnp.mean(x**2)
 
 
-# The loss, the shapes of its weights, and that of its input.
+# The loss, the shapes of its weights, and that of its input. From a width of 2048, the matmuls
+# go to cuBLAS.
 NETS = {
     "10 residual blocks of convolutions": (
         lambda params, x: _residual(_convolved, params, x),
@@ -47,16 +48,16 @@ NETS = {
     ),
     "12 residual blocks of dense layers": (
         lambda params, x: _residual(jnp.matmul, params, x),
-        [[(1024, 4096), (4096, 1024)]] * 12,
-        (65536, 1024),
+        [[(2048, 8192), (8192, 2048)]] * 12,
+        (65536, 2048),
     ),
-    "32 dense layers": (_stacked, [(1024, 1024)] * 32, (131072, 1024)),
+    "32 dense layers": (_stacked, [(2048, 2048)] * 32, (131072, 2048)),
 }
 
 
 def _arithmetic(text: str) -> int:
-    """Each net's matmuls or convolutions are all of one size, so their number will do."""
-    return len(re.findall(r'custom_call_target="__(cudnn\$conv|cublas)| dot\(', text))
+    """The counter knows cuBLAS's matmuls. The convolutions are of one size, so count those."""
+    return text.count('custom_call_target="__cudnn$conv') or Program(text).cost().operations
 
 
 def halved(report: Report) -> None:
