@@ -4,6 +4,7 @@ import argparse
 import functools
 import math
 import os
+import sys
 import time
 import warnings
 from datetime import datetime
@@ -108,6 +109,9 @@ class FineTune:
         self.args, self.source = args, hub.locate(args.model)
         self.reader = files.Reader(self.source, configs.read(self.source))
         self.tokenizer = hub.tokenizer(self.source)
+        self.log_path = args.output / "metrics.jsonl"
+        if self.log_path.exists() and not (args.output / "checkpoints").exists():
+            raise SystemExit(f"This run didn't write {self.log_path}. Give another --output.")
         began = started(args.output / "checkpoints")
         self.data = Dataset(args, self.tokenizer, began)
         self.steps = args.steps
@@ -158,7 +162,7 @@ class FineTune:
         else:
             params, state = self._fresh()
             losses[1, 0] = held_out_loss(params)
-        log, stats = Log(args.output / "metrics.jsonl", done), jax.jit(omp.stats)
+        log, stats = Log(self.log_path, done), jax.jit(omp.stats)
         steps = range(done + 1, self.steps + 1)
         for index in (bar := tqdm(steps, args.mode, self.steps, initial=done, ncols=100)):
             start = time.perf_counter()
@@ -282,6 +286,7 @@ def arguments(given: list[str] | None = None) -> argparse.Namespace:
 
 def main(given: list[str] | None = None) -> None:
     args = arguments(given)
+    sys.stdout.reconfigure(errors="backslashreplace")  # an example may have any character
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # of a GPU; JAX takes 0.75
     if args.dry_run:

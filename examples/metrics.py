@@ -13,7 +13,8 @@ class Log:
         self._path = path
         with path.open("a+b") as file:
             file.seek(0)
-            file.truncate(sum(map(len, file.readlines()[:steps_done])))
+            whole = (x for x in file.readlines() if x.endswith(b"\n"))  # a kill may cut the last
+            file.truncate(sum(len(x) for x in whole if json.loads(x)["step"] <= steps_done))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         # JSON has no inf, which is the norm of a step that was skipped.

@@ -107,6 +107,7 @@ def autocast(
     named = {"attention": attention, "products": products, "keep": keep, "lower": lower}
     given: dict[str, Any] = {name: x for name, x in named.items() if x is not None}
     given["dtype"] = target
+    given |= {"preserve_dtypes": True} if preserve_dtypes else {}
     given |= {} if recompute else {"recompute": False}
     given |= {} if reduced_in == target else {"reduce_dtype": reduced_in}
     return wrapped(fn, _Autocast(policy, given))
@@ -114,7 +115,7 @@ def autocast(
 
 @dataclasses.dataclass(frozen=True)
 class _Autocast(Interpreter):
-    options: dict[str, Any] = dataclasses.field(compare=False)  # those that matter to a loss
+    options: dict[str, Any] = dataclasses.field(compare=False)  # those that were given
 
 
 def without_autocast(fn: Callable) -> tuple[Callable, dict[str, Any]]:

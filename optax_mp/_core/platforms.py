@@ -83,6 +83,13 @@ def by_hardware(
     )
 
 
+def by_gpu(*args: Any, gpu: Callable[..., T], elsewhere: Callable[..., T]) -> T:
+    """For an optimizer's forms whose numbers differ, so that in slices it gives the same ones."""
+    if in_slices.value:  # a choice that waits for the lowering is a `cond`, which has no slices
+        return (gpu if traced_for(args) == "gpu" else elsewhere)(*args)
+    return by_hardware(*args, cpu=elsewhere, accelerator=gpu, tpu=elsewhere)
+
+
 def branch(predicate: jax.Array, taken: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """`lax.cond`, which outside `jit` would compile both branches again on every call."""
     if not is_traced(predicate):

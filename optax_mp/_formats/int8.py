@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_mp._core.platforms import by_hardware, fence, in_slices, recomputed, traced_for
+from optax_mp._core.platforms import by_gpu, fence, recomputed
 from optax_mp._core.sharding import on_auto_axes, zeros_beside
 from optax_mp._formats import quantization
 from optax_mp._formats.groups import Groups
@@ -144,7 +144,4 @@ class Int8(MomentumFormat):
             scale = lax.stop_gradient(stored.statistics.first_scale)
             return on_auto_axes(first, exact[:1], scale, like=exact[0]), exact[1]
 
-        decoded = super()._for_the_direction
-        if in_slices.value:  # a choice that waits for the lowering is a `cond`, which has no slices
-            return (as_they_are if traced_for(exact) == "gpu" else decoded)(stored, exact)
-        return by_hardware(stored, exact, cpu=decoded, accelerator=as_they_are, tpu=decoded)
+        return by_gpu(stored, exact, gpu=as_they_are, elsewhere=super()._for_the_direction)

@@ -104,8 +104,11 @@ class Remainder(MasterFormat):
         # After a step that cancels 16 bits of the weight, a float32 update can't land on the
         # rounded master. The master goes where it lands, or the remainder would fit no weight.
         start = upcast(placed_like(weight, master))
-        cancels = jnp.abs(master) < jnp.abs(start) * 2.0**-16
-        return jnp.where(cancels, start + (master - start), master)
+        # As `write` rounds, in two instructions. It needs no guards where the weight shrinks.
+        rounded = rounding.from_bits((rounding.to_bits(master) + 0x8000) & -0x10000)
+        landed = start + (rounded - start)
+        misses = (jnp.abs(master) < jnp.abs(start)) & (landed != rounded)
+        return rounding.straight_through(master, jnp.where(misses, landed, master))
 
     def write(
         self, master: jax.Array, dtype: np.dtype, kept: Kept = None, ran: jax.Array | None = None

@@ -12,7 +12,7 @@ from optax_mp._chains.protocol import Result, Step
 from optax_mp._core import checks
 from optax_mp._core.checks import Number
 from optax_mp._core.dtypes import is_traced, multiply
-from optax_mp._core.platforms import by_platform
+from optax_mp._core.platforms import by_gpu
 from optax_mp._core.stacks import StackedSpec
 from optax_mp._core.trees import PyTree
 from optax_mp._core.updates import as_updates, trainable
@@ -34,7 +34,7 @@ def _over(mean: jax.Array, root: jax.Array) -> jax.Array:
         factor = jax.lax.rsqrt(root)
         return multiply(multiply(mean, factor), factor)
 
-    return by_platform(mean, root, cpu=divided, accelerator=by_rsqrt, tpu=divided)
+    return by_gpu(mean, root, gpu=by_rsqrt, elsewhere=divided)
 
 
 @jax.tree_util.register_dataclass

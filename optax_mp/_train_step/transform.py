@@ -44,7 +44,8 @@ class _TrainStep:
         if self._tx is not None:
             return loops.of_trees(self._tx, bool(self._mutable), args, keywords)
         if args and loops.is_train_state(args[0]):
-            return loops.of_train_state(str(self._mutable or "") or None, args, keywords)
+            field = self._mutable if isinstance(self._mutable, str) else None
+            return loops.of_train_state(field, args, keywords)
         if len(args) < 2 or not (nnx.is_object(args[0]) and nnx.is_optimizer(args[1])):
             raise TypeError(
                 "This train_step has no tx, so its step takes a Flax TrainState, or an NNX model "

@@ -44,7 +44,7 @@ def test_unreduced_gradients_on_an_explicit_mesh(options):
     w, x = random_tree({"w": (64, 64), "x": (128, 64)}).values()
 
     def loss(w, x):
-        return jnp.sin(x @ w / 8).sum()
+        return jnp.tanh(x @ w / 8).sum()
 
     expected = jax.grad(loss)(w, x)
     with jax.set_mesh(mesh):

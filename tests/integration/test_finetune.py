@@ -137,6 +137,14 @@ def test_another_model_in_the_output_is_left_alone(folder):
     assert_same_bits(read(other)[1], read(folder)[1])
 
 
+def test_another_programs_log_is_left_alone(folder):
+    (log := folder.parent / "out" / "metrics.jsonl").parent.mkdir()
+    log.write_text("mine")
+    with pytest.raises(SystemExit, match=r"didn't write.*another --output"):
+        run(folder)
+    assert log.read_text() == "mine"
+
+
 def test_an_export_that_is_killed_leaves_the_last_one(folder, monkeypatch):
     reader, replace = files.Reader(folder, configs.read(folder)), Path.replace
     target, tokenizer = export.Folder(folder.parent / "out", "a"), hub.tokenizer(folder)
