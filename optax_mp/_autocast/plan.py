@@ -189,6 +189,8 @@ def _warn_of_constant_weights(decided: dict[Matmul, Rule]) -> None:
 def _warn_of_little_float8(decided: dict[Matmul, Rule]) -> None:
     left_out: collections.Counter[str] = collections.Counter()
     for matmul, rule in decided.items():
+        if rule is Rule.KEEP:  # the user knows
+            continue
         by_its_rule = None if rule in rules.IN_FLOAT8 else f"falls under the rule {rule.value!r}"
         if reason := float8.obstacle(matmul.equation) or by_its_rule:
             left_out[reason] += matmul.operations

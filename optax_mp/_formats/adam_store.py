@@ -21,7 +21,7 @@ from optax_mp._formats.layout_options import LayoutOptions
 from optax_mp._formats.moment_format import AdamRule, Key, MomentFormat, Moments
 from optax_mp._formats.moments import named
 from optax_mp._formats.recognition import format_of
-from optax_mp._numerics.noise import salt
+from optax_mp._numerics.noise import salt, salted
 from optax_mp._numerics.packing import block_owners, pack, unpack, unstack
 
 
@@ -235,13 +235,13 @@ def step(
     """Each leaf's direction, and the new state if `run`. The packed leaves step as one."""
     contents = _read(state, places)
     count = optax.safe_increment(state.count)
-    seed = count if step_key is None else step_key
+    seed = salt(count) if step_key is None else step_key
     bias_corrections = rule.corrections((count - contents.joined_at).astype(float))
 
     def step_leaf(path: str, grad: jax.Array, bias_corrections: jax.Array) -> jax.Array:
         storage = contents.formats[path]
         storage.check_fits(path, contents.stored[path])
-        key = salt(seed, path_id(path)) if storage.needs_noise else None
+        key = salted(seed, path_id(path)) if storage.needs_noise else None
         stored, direction = _step_leaf(
             storage,
             rule,

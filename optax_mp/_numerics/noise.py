@@ -22,8 +22,13 @@ def salt(*parts: jax.typing.ArrayLike) -> jax.Array:
     """One uint32 from several integers, such as a seed, a step and a leaf's number."""
     mixed = jnp.uint32(0x9E3779B9)
     for part in parts:
-        mixed = mix(mixed + jnp.asarray(part).astype(jnp.uint32))
+        mixed = salted(mixed, part)
     return mixed
+
+
+def salted(key: jax.Array, part: jax.typing.ArrayLike) -> jax.Array:
+    """A `salt` with one more part."""
+    return mix(key + jnp.asarray(part).astype(jnp.uint32))
 
 
 def dither_like(x: jax.Array, key: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ from optax_mp._core.trees import Leaves, PyTree, by_path, mirror, path_id, repla
 from optax_mp._core.updates import as_updates, select, trainable, upcast_leaves
 from optax_mp._core.warn import quietly
 from optax_mp._formats.masters import FORMATS, Kept, MasterFormat, read
-from optax_mp._numerics.noise import salt
+from optax_mp._numerics.noise import salt, salted
 from optax_mp._precision import starting, validation
 from optax_mp._precision.skipping import Stages, step_if
 from optax_mp._programs.dataflow import Flow
@@ -129,7 +129,7 @@ class _MasterUpdate:
             elif update is None:
                 moved[path] = storage.unmoved(weight, self.kept[path])
             else:
-                key = salt(self.key, path_id(path)) if storage.needs_noise else None
+                key = salted(self.key, path_id(path)) if storage.needs_noise else None
                 moved[path] = _move(
                     storage, weight, self.kept[path], masters[path], update, key, run
                 )

@@ -7,7 +7,7 @@ import pytest
 import optax_mp as omp
 from optax_mp._autocast import float8
 from optax_mp._programs.graph import Call
-from optax_mp._programs.jaxprs import sides
+from optax_mp._programs.jaxprs import dimensions
 from tests.helpers import INF, NAN, bf16, distance, random_tree
 
 LARGE = tuple(random_tree({"input": (2, 32, 64), "kernel": (64, 4, 32)}).values())
@@ -71,7 +71,7 @@ def float8_matmuls(fn, *args):
 def test_a_long_side_is_padded_to_a_multiple_of_16(tokens):
     w, x = random_tree({"kernel": (64, 64), "tokens": (*tokens, 64)}).values()
     gradient = jax.grad(omp.autocast(layer_loss, products="float8"), (0, 1))
-    assert all(side % 16 == 0 for x in float8_matmuls(gradient, w, x) for side in sides(x)[1:])
+    assert all(side % 16 == 0 for x in float8_matmuls(gradient, w, x) for side in dimensions(x)[1:])
     assert distance(jax.jit(gradient)(w, x), jax.grad(layer_loss, (0, 1))(w, x)) < 0.08
 
 
@@ -84,7 +84,7 @@ def test_blocks_are_cut_to_suit_it():
     shapes = [jax.ShapeDtypeStruct(x, "float32") for x in ((64, 4096), (30_000, 64))]
     gradient = jax.grad(omp.autocast(omp.blockwise(loss, max_bytes=2**26), products="float8"))
     matmuls = float8_matmuls(gradient, *shapes)
-    assert max(side for x in matmuls for side in sides(x)[1:]) < 30_000
+    assert max(side for x in matmuls for side in dimensions(x)[1:]) < 30_000
 
 
 def test_masked_rows_of_any_size_cost_the_others_nothing():
@@ -104,7 +104,7 @@ def test_sums_of_more_than_16384_terms_are_exact(tokens):
     w, x = (jax.ShapeDtypeStruct((rows, 64), "float32") for rows in (64, tokens))
     gradient = jax.grad(omp.autocast(layer_loss, products="float8"), (0, 1))
     matmuls = float8_matmuls(gradient, w, x)
-    exact = [sides(x).terms for x in matmuls if "HIGHEST" in str(x.params["precision"])]
+    exact = [dimensions(x).terms for x in matmuls if "HIGHEST" in str(x.params["precision"])]
     assert exact == [tokens] * (tokens > 16384)
 
 

@@ -64,8 +64,10 @@ def open_orbax(kind, into):
 
 @pytest.mark.parametrize("open_fixture", [open_msgpack, open_pickle, open_orbax])
 @pytest.mark.parametrize("kind", KINDS)
-def test_committed_checkpoints_open_whole_and_mean_the_same(kind, open_fixture):
+def test_committed_checkpoints_open_whole_and_mean_the_same(kind, open_fixture, request):
     tx = KINDS[kind]
+    if kind in ("stochastic-int8", "bfloat16-adamw"):
+        request.getfixturevalue("noise_of_0_5")
     saved = jax.device_get(open_fixture(kind, target(tx)))
     assert jax.tree.structure(saved) == jax.tree.structure(target(tx))
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, target(tx))

@@ -84,7 +84,9 @@ def test_a_killed_run_on_four_devices_resumes_on_two_bit_for_bit(killed_run):
 
 @pytest.mark.parametrize("library", ["orbax", "pickle", "msgpack"])
 @pytest.mark.parametrize("mode", MODES)
-def test_an_optimizer_that_0_3_saved_opens_and_continues(mode, library):
+def test_an_optimizer_that_0_3_saved_opens_and_continues(mode, library, request):
+    if mode == "factored":
+        request.getfixturevalue("noise_of_0_5")
     path = FOLDER / f"nnx-{mode}.{library}"
     written = serialization.msgpack_restore(path.with_suffix(".msgpack").read_bytes())
     with jax.set_mesh(mesh_of(2)):

@@ -99,7 +99,8 @@ def test_stats_has_the_keys_that_apply():
         return {k: v.item() for k, v in jax.jit(omp.stats)(once(tx, arr([6, 8]))[1]).items()}
 
     clip, scaler = omp.clip_by_global_norm(1.0), omp.static_loss_scale(2)
-    assert stats(optax.adam(0.1)) == {}
+    assert stats(optax.sgd(0.1)) == {}
+    assert stats(optax.adam(0.1)) == {"steps": 1}
     assert stats(optax.chain(scaler, clip, omp.clip_by_value(0.1), clip)) == dict(
         loss_scale=2, grad_norm=5, clipped=True, clipped_total=2
     )

@@ -246,7 +246,7 @@ def test_the_plan_cuts_the_axis_whose_blocks_read_the_least():
         operands = jnp.ones((rows, 16)), jnp.ones((16, words))
         call = Call(jax.make_jaxpr(lambda x, head: jnp.exp(x @ head).sum())(*operands))
         (loop,) = Planner(call, 2**20, False, False).whole(call).loops
-        assert (loop.count, loop.exits[0].cut.size) == (8, 4096)
+        assert (loop.count, loop.outputs[0].cut.size) == (8, 4096)
 
 
 def test_where_nothing_is_large_the_program_is_the_same():
