@@ -19,7 +19,7 @@ TX = omp.mixed_precision(optax.chain(optax.clip_by_global_norm(1e-2), optax.sgd(
 @pytest.mark.parametrize("name", MODELS)
 def test_it_takes_the_plain_step(name):
     size = SIZE._replace(vocabulary=16, width=128) if name == "CLIP" else SIZE
-    model, whole = MODELS[name](size), 128**2 if name == "CLIP" else 128 * size.words
+    model, whole = MODELS[name](size), 128**2 if name == "CLIP" else 128 * size.vocabulary
     params = random_like(jax.eval_shape(model.init, jax.random.key(0)), 0, 0.2)
     in_blocks = omp.blockwise(model.loss, max_bytes=whole)
 
