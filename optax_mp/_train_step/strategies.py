@@ -32,6 +32,9 @@ from optax_mp._train_step.loops import Loop
 Remedies = tuple[str, ...]
 # What each multiplied the time of an 8B Llama's step by, on an H100.
 _SLOWDOWNS = {"checkpoint": 1.17, "blockwise": 1.03, "offload": 1.13, "step_in_backward": 1.71}
+# That of blocks is for logits. Every layer's blocks would run again at least once, and more often
+# under a norm over the batch, so where the layers are what is large, a checkpoint is cheaper.
+_SLOWDOWN_OF_LAYERS_IN_BLOCKS = 4 / 3
 _LARGE_SIDE = 2048
 
 
@@ -62,6 +65,15 @@ def has_large_matmuls(loss: Call) -> bool:
     sides = [(x.site.trips, y) for x in matmuls if (y := jaxprs.dimensions(x.equation)).batch == 1]
     large = sum(trips * x.operations for trips, x in sides if min(x[1:]) >= _LARGE_SIDE)
     return 2 * large > sum(trips * x.operations for trips, x in sides)
+
+
+def _has_large_layers(loss: Call, block_bytes: int) -> bool:
+    """Whether unrolled layers with results larger than a block have a third of the arithmetic."""
+    matmuls = [(x, jaxprs.dimensions(x.equation)) for x in loss.nodes if x.name == "dot_general"]
+    # The last one makes the logits, and those with batch axes are an attention's.
+    layers = [(x.results[0], size.operations) for x, size in matmuls[:-1] if size.batch == 1]
+    large = sum(count for x, count in layers if costs.bytes_on_a_device(x) > block_bytes)
+    return 3 * large > sum(size.operations for _, size in matmuls)
 
 
 class StepBuilder(NamedTuple):
@@ -176,7 +188,10 @@ class StepBuilder(NamedTuple):
         sets = (x for n in range(len(names) + 1) for x in itertools.combinations(names, n))
         has_checkpoints = any(x.kind == "checkpoint" for x in nodes)
         usable = (x for x in sets if has_checkpoints or "checkpoint" in x or "offload" not in x)
-        return sorted(usable, key=lambda x: math.prod(map(_SLOWDOWNS.__getitem__, x)))
+        slowdowns = dict(_SLOWDOWNS)
+        if _has_large_layers(loss, self.block_bytes):
+            slowdowns["blockwise"] = _SLOWDOWN_OF_LAYERS_IN_BLOCKS
+        return sorted(usable, key=lambda x: math.prod(map(slowdowns.__getitem__, x)))
 
 
 def _as_keywords(options: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ import pytest
 
 import optax_mp as omp
 from optax_mp._programs.graph import Call
-from optax_mp._train_step import checkpoints, segments
+from optax_mp._train_step import checkpoints, loops, segments, strategies
 from tests.helpers import bf16
 
 SGD = omp.mixed_precision(optax.sgd(1.0))
@@ -70,6 +70,19 @@ def test_batch_statistics_hinder_no_cut():
 
     program = jax.make_jaxpr(loss)([jnp.eye(16)] * 16, jnp.ones((512, 16)))
     assert len(segments.of_unrolled_layers(Call(program))) >= 3
+
+
+@pytest.mark.parametrize(("hidden", "first"), [(256, "checkpoint"), (16, "blockwise")])
+def test_blocks_come_first_for_logits_but_not_for_large_layers(hidden, first):
+    def loss(up, down, head, x):
+        for _ in range(8):
+            x += jnp.tanh(x @ up) @ down
+        return jax.nn.logsumexp(x @ head, -1).mean()
+
+    shapes = (16, hidden), (hidden, 16), (16, 256), (512, 16)
+    call = Call(jax.make_jaxpr(loss)(*map(jnp.ones, shapes)))
+    builder = strategies.StepBuilder(loss, loops.Loop(SGD, False), False, None, {}, bf16, 2**16)
+    assert builder.candidates(call, has_a_host=False)[:2] == [(), (first,)]
 
 
 def test_smaller_blocks_come_before_a_refusal(on_a_cpu):
