@@ -98,10 +98,11 @@ def dry_run(args: argparse.Namespace) -> None:
     source = hub.locate(args.model, only_config=True)
     config = configs.read(source)
     if (source / "tokenizer.json").exists():
-        Dataset(args, hub.tokenizer(source), datetime.now())
+        like = Dataset(args, hub.tokenizer(source), datetime.now()).like
     else:
+        like = empty_batch(args)
         print(f"{args.model} has no tokenizer.json, so the data is not checked or shown.")
-    Trainer(args, config, empty_batch(args), steps=1).show_plan()
+    Trainer(args, config, like, steps=1).show_plan()
 
 
 class FineTune:

@@ -20,6 +20,11 @@ def is_variable(x: Any) -> bool:
     return _is_a(x, "Variable")
 
 
+def is_shared(x: Any) -> bool:
+    """A variable that holds a ref, or is one. NNX's split and merge don't carry its value."""
+    return is_variable(x) and (x.ref or x.hijax)
+
+
 def is_object(x: Any) -> bool:
     """Whether `x` is an NNX module, an optimizer or a set of random streams."""
     return _is_a(x, "Pytree")

@@ -23,6 +23,10 @@ def is_hole(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
+def is_pair(node: Any) -> bool:
+    return isinstance(node, tuple | list) and len(node) == 2
+
+
 def flatten(tree: PyTree) -> tuple[dict[str, Any], Any]:
     """Leaves and holes by path, such as "block/attn/kernel", and the treedef."""
     pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_hole)

@@ -13,13 +13,8 @@ from optax_mp._core.dtypes import is_inexact
 from optax_mp._core.trees import PyTree
 
 
-def _is_shared(x: Any) -> bool:
-    """A variable that holds a ref, or is one. NNX's split and merge don't carry its value."""
-    return nnx.is_variable(x) and (x.ref or x.hijax)
-
-
 def _plain(x: Any) -> Any:
-    if not _is_shared(x):
+    if not nnx.is_shared(x):
         return x
     metadata = x.get_metadata() | {"ref": False, "hijax": False}
     return x.var_type.from_metadata(x.get_value(), metadata)
@@ -65,7 +60,7 @@ class Objects:
         with self._nnx.split_context(tag) as context:
             self._graph, state = context.split(objects)
         self._entries = dict(self._nnx.to_flat_state(state))
-        if any(map(_is_shared, self._entries.values())):
+        if any(map(nnx.is_shared, self._entries.values())):
             state = self._nnx.from_flat_state({p: _plain(x) for p, x in self._entries.items()})
         self.states = [state.get(index) for index in range(len(objects))]
 
@@ -89,7 +84,7 @@ class Objects:
             for path, x in zip(changes.changed, changes.entries)
         }
         only_variables = all(isinstance(x, self._nnx.Variable) for x in new.values())
-        has_shared = any(map(_is_shared, self._entries.values()))
+        has_shared = any(map(nnx.is_shared, self._entries.values()))
         if has_shared:
             is_same_graph = set(changes.paths) == self._entries.keys()
         else:
@@ -97,7 +92,7 @@ class Objects:
         if only_variables and is_same_graph:
             # A merge would build the objects again, and so tie them to the caller's trace.
             for path, variable in new.items():
-                if _is_shared(own := self._entries[path]):
+                if nnx.is_shared(own := self._entries[path]):
                     own.set_value(variable.get_value())
                 else:
                     own.update_from_state(variable)

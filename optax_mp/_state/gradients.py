@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optax_mp._core import equinox, nnx
 from optax_mp._core.dtypes import is_inexact
-from optax_mp._core.trees import PyTree, by_path
+from optax_mp._core.trees import PyTree, by_path, is_pair
 from optax_mp._core.warn import quietly
 from optax_mp._programs import jaxprs
 from optax_mp._programs.tracing import tracing
@@ -86,7 +86,7 @@ def _completed(part: PyTree, tree: PyTree) -> PyTree:
 
 
 def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+    if has_aux and not is_pair(result):
         raise TypeError("has_aux is True, but the loss returns no pair. Return (value, aux).")
     loss, aux = result if has_aux else (result, None)
     if isinstance(loss, tuple | list | dict):

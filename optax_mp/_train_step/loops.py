@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import optax
 
 from optax_mp._core import nnx
-from optax_mp._core.trees import PyTree
+from optax_mp._core.trees import PyTree, is_pair, replace
 from optax_mp._train_step import model_state
 
 
@@ -52,8 +52,8 @@ class Loop:
         @functools.wraps(loss, updated=())
         def with_changes(params: PyTree, old: PyTree, *batch: Any, **keywords: Any) -> Any:
             # The loss gets its own containers, which it may change in place.
-            returned = loss(params, model_state.with_changes(old, {}), *batch, **keywords)
-            if not isinstance(returned, tuple | list) or len(returned) != 2:
+            returned = loss(params, replace(old, {}), *batch, **keywords)
+            if not is_pair(returned):
                 raise TypeError(
                     "With mutable=, the loss must return (value, new_model_state), and with "
                     "has_aux=True ((value, aux), new_model_state)."

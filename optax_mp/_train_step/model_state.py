@@ -11,12 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from optax_mp._core.dtypes import is_inexact, is_low_precision
-from optax_mp._core.trees import Leaves, PyTree, by_path, map_named
+from optax_mp._core.trees import Leaves, PyTree, by_path, is_pair
 from optax_mp._state.statistics import keep_if_skipped
-
-
-def with_changes(tree: PyTree, changes: Leaves) -> PyTree:
-    return map_named(changes.get, tree)
 
 
 def reported(result: Any, has_aux: bool, old: PyTree, new: PyTree) -> tuple[Any, Any]:
@@ -28,7 +24,7 @@ def reported(result: Any, has_aux: bool, old: PyTree, new: PyTree) -> tuple[Any,
             f"{list(after)[:3]}; they differ in {sorted(before.keys() ^ after.keys())[:3]}. Return "
             "the same tree, such as updates['batch_stats'] for what Flax's apply gives."
         )
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+    if has_aux and not is_pair(result):
         raise TypeError(
             "has_aux is True, but the loss's value is no pair. Return (value, aux), and with "
             "mutable= ((value, aux), new_model_state); or leave has_aux out."

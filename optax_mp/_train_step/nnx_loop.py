@@ -26,7 +26,7 @@ def _unboxed(tree: PyTree) -> PyTree:
     """With each variable's value in its place, as an `nnx.Optimizer` gives them to optax."""
 
     def value(x: Any) -> Any:
-        if nnx.is_variable(x) and (x.ref or x.hijax):
+        if nnx.is_shared(x):
             raise TypeError(
                 "train_step can't donate variables that are refs or hijax variables. Pass "
                 "nnx.vars_as(model, ref=False, hijax=False)."
